@@ -1,0 +1,1 @@
+"""The frozen ViT, and what an episode learns in it."""

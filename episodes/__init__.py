@@ -1,0 +1,6 @@
+"""Data only: stores of encoded images, and the episodes drawn from them."""
+
+from fsl_wfrm.episodes.sampling import Episode, Sampler
+from fsl_wfrm.episodes.store import Store
+
+__all__ = ["Episode", "Sampler", "Store"]

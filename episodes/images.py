@@ -1,0 +1,98 @@
+"""From an image file, however it was saved, to the pixels that a person would see."""
+
+import io
+from contextlib import suppress
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from fsl_wfrm.errors import InputError, first_line
+
+MAX_PIXELS = 120_000_000
+SUFFIXES = frozenset(
+    ".avif .bmp .gif .heic .heif .jfif .jp2 .jpe .jpeg .jpg .pbm .pgm .png .pnm .ppm .tif .tiff "
+    ".webp".split()
+)
+
+# Pillow knows many more, some of which start other programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "PPM", "GIF", "JPEG2000", "AVIF", "HEIF")
+_HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1")
+
+
+class UnreadableImage(InputError):
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(name, reason)
+        self.name, self.reason = name, reason
+
+    def __str__(self) -> str:
+        return f"{self.name} cannot be read: {self.reason}."
+
+
+def decode(data: bytes, name: str) -> Image.Image:
+    """An upright RGB image. The content decides the format, not the name."""
+    try:
+        image = Image.open(io.BytesIO(data), formats=_formats())
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        image.load()
+        return to_rgb(image)
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        reason = f"it has more than {MAX_PIXELS // 10**6} megapixels, so shrink it"
+        raise UnreadableImage(name, reason) from error
+    except UnidentifiedImageError as error:
+        reason = "it is not an image in a known format" if data else "the file is empty"
+        if data[4:12] in _HEIC_BRANDS and "HEIF" not in _formats():
+            reason = "HEIC needs the pillow-heif package, which the `heic` extra installs"
+        raise UnreadableImage(name, reason) from error
+    except Exception as error:  # Pillow's decoders raise many types for a damaged file.
+        raise UnreadableImage(name, first_line(error)) from error
+
+
+def starts_like_an_image(head: bytes) -> bool:
+    """Whether a file's first bytes are an image's signature, for files with other extensions."""
+    return (
+        head.startswith((b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*"))
+        or (head.startswith(b"BM") and head[6:10] == bytes(4))
+        or (head[:2] in (b"P4", b"P5", b"P6") and head[2:3] == b"\n")
+        or head[8:12] == b"WEBP"
+        or head[4:12] in (*_HEIC_BRANDS, b"ftypavif")
+    )
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    """Apply EXIF rotation, scale deep pixels to 8 bits, and put transparency on white."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode == "F" or image.mode.startswith("I"):
+        image = _to_8_bits(image)
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def squash(image: Image.Image, size: int) -> NDArray[np.uint8]:
+    """[size, size, 3]: the whole of an RGB image, resized by antialiased bicubic interpolation."""
+    return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC))
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion would clip at 255, turning most of a 16-bit image white."""
+    values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+    if not (values.min() >= 0 and values.max() <= white):
+        raise ValueError(f"its values lie outside 0 to {white}, so save it with 8 or 16 bits")
+    grey = np.rint(values * np.float32(255 / white)).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
+
+
+@cache
+def _formats() -> tuple[str, ...]:
+    with suppress(ImportError):
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    Image.init()
+    return tuple(name for name in _FORMATS if name in Image.OPEN)

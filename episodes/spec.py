@@ -1,0 +1,51 @@
+"""What a dataset holds, apart from its pixels."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+from fsl_wfrm.errors import require_choice
+
+SPLITS = ("train", "val", "test")
+
+
+def split_name(name: str) -> str:
+    """One of `SPLITS`, accepting Meta-Dataset's spelling too."""
+    split = {"valid": "val", "validation": "val"}.get(name.lower(), name.lower())
+    require_choice("split", split, SPLITS)
+    return split
+
+
+@dataclass(frozen=True)
+class ClassSpec:
+    name: str
+    size: int
+    split: str = "test"
+    group: str | None = None
+    """The superclass that an episode stays within, such as an Omniglot alphabet."""
+
+
+@dataclass(frozen=True)
+class DatasetSpec:
+    """Classes in the order of their images. A class's id is its position."""
+
+    name: str
+    classes: tuple[ClassSpec, ...]
+    partial: bool = False
+    """Whether this is an incomplete copy of a standard dataset."""
+
+    @cached_property
+    def starts(self) -> tuple[int, ...]:
+        """Class c owns the images from `starts[c]` up to `starts[c + 1]`."""
+        return tuple(accumulate((entry.size for entry in self.classes), initial=0))
+
+    def class_ids(self, split: str) -> list[int]:
+        return [index for index, entry in enumerate(self.classes) if entry.split == split]
+
+    def groups(self, split: str) -> dict[str, list[int]]:
+        """The class ids of each superclass, or {} if the split has no hierarchy."""
+        groups: dict[str, list[int]] = {}
+        for index in self.class_ids(split):
+            if (group := self.classes[index].group) is not None:
+                groups.setdefault(group, []).append(index)
+        return groups

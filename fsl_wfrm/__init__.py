@@ -1,0 +1,36 @@
+"""Few-shot fine-tuning of vision transformers with Worst-case Feature Risk Minimization.
+
+The public interface is listed in docs/python.md. Everything else may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from fsl_wfrm.errors import DivergenceError, InputError
+
+if TYPE_CHECKING:
+    from fsl_wfrm.fewshot.evaluate import evaluate
+    from fsl_wfrm.risk import FGSM, PGD, WFRM, wfrm_loss
+
+__version__ = "0.1.0"
+__all__ = ["FGSM", "PGD", "WFRM", "DivergenceError", "InputError", "evaluate", "wfrm_loss"]
+
+# Importing torch takes seconds, which `--help` and `report` should not pay.
+_LAZY = {
+    "FGSM": "fsl_wfrm.risk",
+    "PGD": "fsl_wfrm.risk",
+    "WFRM": "fsl_wfrm.risk",
+    "evaluate": "fsl_wfrm.fewshot.evaluate",
+    "wfrm_loss": "fsl_wfrm.risk",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,4 @@
+from fsl_wfrm.cli import main
+
+if __name__ == "__main__":
+    main()

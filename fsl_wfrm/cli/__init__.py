@@ -1,0 +1,53 @@
+"""The command line. Commands import the library as they run, which keeps `--help` quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from fsl_wfrm import __version__
+from fsl_wfrm.cli import benchmark, data, demo, info
+from fsl_wfrm.cli.terminal import show_messages
+from fsl_wfrm.errors import DivergenceError, InputError
+
+app = typer.Typer(
+    name="fsl-wfrm",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for command in (
+    demo.demo,
+    data.convert,
+    data.episodes,
+    benchmark.evaluate,
+    benchmark.report,
+    info.info,
+):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"fsl-wfrm {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Few-shot fine-tuning of vision transformers with Worst-case Feature Risk Minimization."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        with show_messages():
+            app(arguments, prog_name="fsl-wfrm")
+    except (InputError, DivergenceError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

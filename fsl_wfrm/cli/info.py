@@ -1,0 +1,61 @@
+"""info."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from fsl_wfrm.errors import InputError
+from fsl_wfrm.results import load_run
+from fsl_wfrm.results.tables import aligned
+
+Facts = list[tuple[str, object]]
+
+
+def info(path: Annotated[Path, Argument(help="A store or a run folder.")]) -> None:
+    """Describe a store or a run."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Check the path.")
+    facts = _run_facts(path) if path.is_dir() else _store_facts(path)
+    print(aligned([(name, str(value)) for name, value in facts], left=2))
+
+
+def _store_facts(path: Path) -> Facts:
+    from fsl_wfrm.episodes.spec import SPLITS
+    from fsl_wfrm.episodes.store import Store
+
+    with Store(path) as store:
+        spec = store.spec
+        facts: Facts = [
+            ("store", f"{store.name} (partial)" if spec.partial else store.name),
+            ("format version", store.format_version),
+            ("fingerprint", store.fingerprint),
+            ("classes", len(spec.classes)),
+            ("images", len(store)),
+        ]
+    for split in SPLITS:
+        if sizes := [spec.classes[index].size for index in spec.class_ids(split)]:
+            groups = f" in {len(spec.groups(split))} superclasses" if spec.groups(split) else ""
+            each = min(sizes) if min(sizes) == max(sizes) else f"{min(sizes)} to {max(sizes)}"
+            facts.append((split, f"{len(sizes)} classes{groups}, {sum(sizes)} images, {each} each"))
+    return facts
+
+
+def _run_facts(path: Path) -> Facts:
+    run = load_run(path)
+    manifest = run.manifest
+    facts: Facts = [("run", path)]
+    for launch in manifest.launches[-1:]:
+        facts += [(key, launch.get(key)) for key in ("backbone", "device")]
+    facts += [
+        (key.replace("_", " "), "Meta-Dataset's rule" if value is None else value)
+        for key, value in manifest.settings.items()
+    ]
+    for name, parts in manifest.methods.items():
+        settings = (parts.get("schedule") or {}) | (parts.get("perturbation") or {})
+        shown = [f"{k} {settings[k]}" for k in ("steps", "lr", "rho", "alpha") if k in settings]
+        facts.append((name, ", ".join(shown) if parts.get("adapter") else "frozen"))
+    for dataset, methods in manifest.planned.items():
+        counts = [f"{name} {len(run.accuracies(dataset, name))}/{n}" for name, n in methods.items()]
+        facts.append((dataset, f"{', '.join(counts)} episodes"))
+    return facts

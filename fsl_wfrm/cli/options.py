@@ -1,0 +1,48 @@
+"""Flags that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from fsl_wfrm.cli.config import apply_config
+
+Config = Annotated[
+    Path | None,
+    Option(
+        metavar="FILE.toml",
+        is_eager=True,
+        callback=apply_config,
+        help="Read flags from a file. Those on the command line override it.",
+    ),
+]
+
+Episodes = Annotated[int, Option(help="Episodes per dataset.")]
+Split = Annotated[str, Option(help="train, val or test.")]
+Way = Annotated[int | None, Option(help="Classes per episode. [default: Meta-Dataset's rule]")]
+Shot = Annotated[int | None, Option(help="Support images per class. [default: likewise]")]
+Query = Annotated[int | None, Option(help="Query images per class. [default: up to 10]")]
+Flat = Annotated[bool, Option(help="Let an episode mix superclasses, such as alphabets.")]
+Seed = Annotated[int, Option(help="Fixes everything that is drawn at random.")]
+
+Backbone = Annotated[
+    str,
+    Option(
+        help="dinov2-small, dino-vits16, a timm ViT, a Hugging Face repository, or a local path."
+    ),
+]
+ImageSize = Annotated[int, Option(help="Pixels a side; a multiple of the patch size.")]
+Steps = Annotated[int | None, Option(help="Fine-tuning steps. [default: 40]")]
+Rate = Annotated[float | None, Option("--lr", help="Learning rate. [default: 0.001]")]
+Rho = Annotated[float | None, Option(help="Perturbation radius. [default: 10; fgsm-f 0.01]")]
+Alpha = Annotated[float | None, Option(help="Weight of the perturbed loss. [default: 0.5]")]
+
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Precision = Annotated[str, Option(help="auto, fp32 or bf16. auto is bf16 where hardware has it.")]
+MaxMemory = Annotated[
+    str | None,
+    Option(metavar="SIZE", help="Stay under a size such as 4GB. [default: what is free]"),
+]
+SkipUnreadable = Annotated[
+    bool, Option("--skip-unreadable", help="Go on without the images that cannot be read.")
+]

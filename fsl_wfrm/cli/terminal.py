@@ -1,0 +1,104 @@
+"""Messages and progress, on standard error."""
+
+import logging
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from fsl_wfrm.progress import OnProgress, Progress
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, because a live progress bar redirects sys.stderr above itself.
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr)
+
+
+@contextmanager
+def show_messages() -> Iterator[None]:
+    logger, handler = logging.getLogger("fsl_wfrm"), _Messages()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        with warnings.catch_warnings():
+            # We enforce our own limit on an image's size, with our own message.
+            warnings.filterwarnings("ignore", message="Image size .* exceeds limit")
+            yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+class _Clock:
+    """Time left, from the average pace since the task first reported."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, tuple[float, float]] = {}
+
+    def describe(self, progress: Progress) -> str:
+        start, first = self._first.setdefault(progress.task, (time.monotonic(), progress.done))
+        elapsed = time.monotonic() - start
+        left = "?"
+        if progress.done >= progress.total:
+            left = _duration(0)
+        elif progress.done > first:
+            left = _duration(elapsed * (progress.total - progress.done) / (progress.done - first))
+        percent = int(100 * progress.done / progress.total) if progress.total else 100
+        return f"{percent:3d}%  {_duration(elapsed)} gone, {left} left  {progress.note}"
+
+
+def _duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+@contextmanager
+def show_progress() -> Iterator[OnProgress]:
+    """Bars on a terminal. In a log file, such as a cluster job's, a line now and then."""
+    clock = _Clock()
+    if not sys.stderr.isatty():
+        due: dict[str, float] = {}
+
+        def write_line(progress: Progress) -> None:
+            text, now = clock.describe(progress), time.monotonic()
+            finished = progress.done >= progress.total
+            next_line = due.setdefault(progress.task, now + 5)
+            if now >= next_line or (finished and next_line != float("inf")):
+                due[progress.task] = float("inf") if finished else now + _SECONDS_BETWEEN_LINES
+                print(f"{progress.task} {text}", file=sys.stderr)
+
+        yield write_line
+        return
+
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = ("{task.description}", bars.BarColumn(16))
+    status = bars.TextColumn("{task.fields[status]}", markup=False)
+    display = bars.Progress(
+        *columns, status, console=Console(stderr=True), redirect_stdout=False, refresh_per_second=4
+    )
+    tasks: dict[str, bars.TaskID] = {}
+
+    def draw(progress: Progress) -> None:
+        if progress.task not in tasks:
+            display.start()
+            tasks[progress.task] = display.add_task(progress.task, status="")
+        display.update(
+            tasks[progress.task],
+            completed=progress.done,
+            total=progress.total,
+            status=clock.describe(progress),
+        )
+
+    try:
+        yield draw
+    finally:
+        if tasks:
+            display.stop()

@@ -1,0 +1,45 @@
+"""The errors that a user can act on."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+
+class InputError(ValueError):
+    """A setting or a file cannot be used. The message names the cause and the remedy."""
+
+
+class DivergenceError(ArithmeticError):
+    """A loss or a prediction was not finite, so there is no result."""
+
+
+def require_choice(what: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f'Unknown {what} "{value}". Choose from: {", ".join(choices)}.')
+
+
+def require_integer(flag: str, value: object, minimum: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise InputError(f"{flag} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def require_positive(flag: str, value: object) -> None:
+    if not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise InputError(f"{flag} must be a finite number above 0, not {value!r}.")
+
+
+def require_format(path: object, version: object, newest: int) -> None:
+    """Refuse a stored file whose format this release does not know."""
+    if not isinstance(version, Integral) or int(version) < 1:
+        raise InputError(f"{path} is damaged: it has no valid format version.")
+    if int(version) > newest:
+        raise InputError(
+            f"{path} has format version {version}, but this release reads up to version "
+            f"{newest}. Upgrade fsl-wfrm."
+        )
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".:") if lines else type(error).__name__

@@ -1,0 +1,5 @@
+"""The run log, and the statistics and tables made from it. Nothing here needs torch."""
+
+from fsl_wfrm.results.run import Run, load_run
+
+__all__ = ["Run", "load_run"]

@@ -1,0 +1,89 @@
+"""run.json: everything that a run's scores depend on."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from fsl_wfrm.atomic import replacing
+from fsl_wfrm.errors import InputError, first_line, require_format
+
+FORMAT = "fsl-wfrm-run"
+FORMAT_VERSION = 1
+FILE_NAME = "run.json"
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    settings: Json
+    """What every score in the run shares: the seed, sampling, weights, pixels and precision."""
+    datasets: dict[str, Json]
+    methods: dict[str, Json]
+    planned: dict[str, dict[str, int]]
+    """How many episodes were asked for, by dataset and then by method."""
+    launches: list[Json]
+    """For the record, never compared: when, where and with which versions the work ran."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / FILE_NAME
+        if not path.is_file():
+            problem = f"has no {FILE_NAME}" if folder.exists() else "does not exist"
+            raise InputError(f"The run {folder} {problem}. Give the --out folder of `evaluate`.")
+        try:
+            content = json.loads(path.read_bytes())
+            if content["format"] != FORMAT:
+                raise ValueError("it has another format")
+            require_format(path, content.get("format_version"), FORMAT_VERSION)
+            return cls(
+                settings=dict(content["settings"]),
+                datasets={name: dict(entry) for name, entry in content["datasets"].items()},
+                methods={name: dict(entry) for name, entry in content["methods"].items()},
+                planned={name: dict(entry) for name, entry in content["planned"].items()},
+                launches=list(content["launches"]),
+            )
+        except InputError:
+            raise
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"{path} is damaged or was not written by fsl-wfrm. Restore it, or use another "
+                f"folder. ({type(error).__name__}: {first_line(error)})"
+            ) from error
+
+    def write(self, folder: Path) -> None:
+        content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
+        with replacing(folder / FILE_NAME) as temporary:
+            temporary.write_text(json.dumps(content, indent=2) + "\n")
+
+    def differences(self, other: "Manifest") -> list[str]:
+        """Why scores made under the two cannot be put together, if they cannot."""
+        found = list(_differences("", self.settings, other.settings))
+        for ours, theirs in ((self.datasets, other.datasets), (self.methods, other.methods)):
+            for name in ours:
+                if name in theirs:
+                    found += _differences(name, ours[name], theirs[name])
+        return found
+
+    def merged(self, other: "Manifest") -> "Manifest":
+        planned = {dataset: dict(counts) for dataset, counts in self.planned.items()}
+        for dataset, counts in other.planned.items():
+            known = planned.setdefault(dataset, {})
+            known |= {name: max(count, known.get(name, 0)) for name, count in counts.items()}
+        return Manifest(
+            settings=self.settings,
+            datasets=self.datasets | other.datasets,
+            methods=self.methods | other.methods,
+            planned=planned,
+            launches=self.launches + other.launches,
+        )
+
+
+def _differences(path: str, first: object, second: object) -> Iterator[str]:
+    if isinstance(first, dict) and isinstance(second, dict):
+        for key in first | second:
+            yield from _differences(f"{path} {key}".strip(), first.get(key), second.get(key))
+    elif first != second:
+        yield f"{path} is {json.dumps(first)} in one and {json.dumps(second)} in the other"
