@@ -1,11 +1,12 @@
 """Which ViTs the forward pass understands, and building one around a set of weights."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
-from timm.layers import Mlp, PatchEmbed
+from timm.layers import Mlp, PatchEmbed, get_act_layer
 from timm.models.vision_transformer import Attention, Block, LayerScale, VisionTransformer
 from torch import nn
 
@@ -14,6 +15,7 @@ from fsl_wfrm.errors import InputError
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+ACTIVATIONS = ("gelu", "gelu_tanh", "quick_gelu", "relu", "silu")
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,16 @@ def build_vit(name: str, weights: Weights, conventions: Conventions) -> VisionTr
     return model
 
 
+def as_built(model: VisionTransformer, conventions: Conventions) -> Conventions:
+    """`conventions`, completed from a supported model so that `build_vit` can make it again."""
+    block: Any = model.blocks[0]
+    activation = _activation_name(block.mlp.act)
+    assert activation is not None
+    return replace(
+        conventions, heads=block.attn.num_heads, norm_eps=block.norm1.eps, activation=activation
+    )
+
+
 def require_supported(name: str, model: nn.Module) -> None:
     """Refuse a model unless `vit.py` computes exactly what its own forward pass would."""
     reason = _unsupported(model)
@@ -135,7 +147,14 @@ def _unsupported(model: nn.Module) -> str | None:
                     allowed[0] in _PARTS and type(child) is not allowed[0]
                 ):
                     return f"its {part} is of type {type(child).__name__}"
-    return None
+    activation = model.get_submodule("blocks.0.mlp.act")
+    return None if _activation_name(activation) else f"its MLP uses {type(activation).__name__}"
+
+
+def _activation_name(layer: nn.Module) -> str | None:
+    if type(layer) is nn.GELU:
+        return "gelu" if layer.approximate == "none" else "gelu_tanh"
+    return next((name for name in ACTIVATIONS if type(layer) is get_act_layer(name)), None)
 
 
 def _misfit(name: str, problem: str) -> InputError:

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import timm
@@ -11,7 +12,7 @@ import torch
 from timm.models.vision_transformer import VisionTransformer
 
 from fsl_wfrm.adapters import huggingface
-from fsl_wfrm.adapters.architecture import Conventions, build_vit, require_supported
+from fsl_wfrm.adapters.architecture import Conventions, as_built, build_vit, require_supported
 from fsl_wfrm.adapters.checkpoints import read_weights, to_timm_layout
 from fsl_wfrm.errors import InputError, first_line
 
@@ -38,9 +39,9 @@ class Backbone:
 
         Stored runs and models hold this value, so its recipe can never change.
         """
-        block = self.model.get_submodule("blocks.0")
-        heads, eps = block.get_submodule("attn").num_heads, block.get_submodule("norm1").eps
-        digest = hashlib.sha256(f"{heads} {eps} {self.conventions.antialias_positions}".encode())
+        use = self.conventions
+        header = f"{use.heads} {use.norm_eps} {use.activation} {use.antialias_positions}"
+        digest = hashlib.sha256(header.encode())
         for key, tensor in sorted(self.model.state_dict().items()):
             digest.update(f"{key} {list(tensor.shape)}".encode())
             digest.update(tensor.float().contiguous().numpy().data)
@@ -61,12 +62,13 @@ def load_backbone(source: str | os.PathLike[str]) -> Backbone:
             raise InputError(
                 f'The weights in "{name}" are damaged: {key} is not finite. Use another copy.'
             )
-    return Backbone(name, model.eval().requires_grad_(False), conventions)
+    return Backbone(name, model.eval().requires_grad_(False), as_built(model, conventions))
 
 
 _Loaded = tuple[VisionTransformer, Conventions]
 
 
+@lru_cache(maxsize=1)  # Cross-validation asks for the same weights again and again.
 def _from_hub(name: str) -> _Loaded:
     name = name.removeprefix("hf-hub:").removeprefix("hf_hub:")
     if name.endswith(_WEIGHT_SUFFIXES) or name.startswith((".", "/", "~")) or name.count("/") > 1:

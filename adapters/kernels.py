@@ -11,7 +11,8 @@ from fsl_wfrm.adapters.hardware import has_bfloat16
 
 
 def plain_attention(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    return ((query * query.shape[-1] ** -0.5) @ keys.mT).softmax(dim=-1) @ values
+    scaled: Tensor = query * query.shape[-1] ** -0.5
+    return (scaled @ keys.mT).softmax(dim=-1) @ values
 
 
 @dataclass(frozen=True)

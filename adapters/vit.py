@@ -136,7 +136,7 @@ class Encoder:
         normed = block.norm1(self._run(tokens, UNADAPTED, self.depth - 1)).to(self.dtype)
         query, keys, _ = self._project(block, normed[:, :1], normed[:, first_patch:])
         logits = query.to(self.stream_dtype) @ keys.to(self.stream_dtype).mT
-        weights = (logits * query.shape[-1] ** -0.5).softmax(dim=-1).mean(dim=1)
+        weights: Tensor = (logits * query.shape[-1] ** -0.5).softmax(dim=-1).mean(dim=1)
         return (weights @ tokens[:, first_patch:])[:, 0]
 
     def graph_bytes(self, adaptation: Adaptation) -> int:

@@ -32,7 +32,7 @@ class Method:
     adapter: Adapter | None
     head: Prototypes
     perturbation: Perturbation | None = None
-    schedule: Schedule = Schedule()  # noqa: RUF009 (frozen)
+    schedule: Schedule = Schedule()
 
     def describe(self) -> dict[str, Any]:
         """Every setting, as JSON, for storing beside the results."""

@@ -19,7 +19,8 @@ def render(run: Run, style: str = "table", baseline: str | None = None) -> str:
     if style == "csv":
         keys = ["dataset", "method", "episodes", "accuracy", "ci95"]
         keys += [key for key in ("gain", "gain_ci95", "partial") if any(key in r for r in rows)]
-        return "".join(map(csv_line, [keys, *([r.get(k) for k in keys] for r in rows)])).rstrip()
+        body = (csv_line(row.get(key) for key in keys) for row in rows)
+        return "\n".join([csv_line(keys), *body])
 
     header = ["Dataset", "Method", "Episodes", "Accuracy (%)"]
     if baseline is not None:
@@ -41,11 +42,14 @@ def markdown(lines: Sequence[Sequence[str]], left: int) -> str:
 
 def csv_line(cells: Iterable[object]) -> str:
     """One row. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    cells = [f"'{cell}" if isinstance(cell, str) and _is_formula(cell) else cell for cell in cells]
+    # Some spreadsheets also split at these, which would start a new cell inside a name.
+    splits = any(mark in str(cell) for cell in cells for mark in ";\t")
     buffer = io.StringIO()
-    csv.writer(buffer).writerow(
-        f"'{cell}" if isinstance(cell, str) and _is_formula(cell) else cell for cell in cells
+    csv.writer(buffer, quoting=csv.QUOTE_NONNUMERIC if splits else csv.QUOTE_MINIMAL).writerow(
+        cells
     )
-    return buffer.getvalue().removesuffix("\r\n") + "\n"
+    return buffer.getvalue().removesuffix("\r\n")
 
 
 def _is_formula(text: str) -> bool:

@@ -1,0 +1,76 @@
+import json
+from dataclasses import dataclass
+
+import pytest
+import torch
+from hypothesis import settings
+from safetensors.torch import save_file
+
+from fsl_wfrm.adapters.backbone import load_backbone
+from fsl_wfrm.cli import main
+from fsl_wfrm.episodes.convert import convert
+from tests.helpers import shared, tiny_vit, write_classes
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def tiny_backbone(tmp_path_factory):
+    """The path of a small random ViT for 32-pixel images."""
+    path = tmp_path_factory.mktemp("backbone") / "tiny.safetensors"
+    save_file(tiny_vit(init_values=1.0).state_dict(), path, metadata={"num_heads": "2"})
+    return path
+
+
+@pytest.fixture(scope="session")
+def dinov2():
+    return load_backbone("dinov2-small")
+
+
+@pytest.fixture(scope="session")
+def toy_store(tmp_path_factory):
+    """The path of a store with 7 classes of 12 to 18 images."""
+    folder = tmp_path_factory.mktemp("toy")
+    write_classes(folder / "images", {f"class{i}": 12 + i for i in range(7)})
+    return convert(folder / "images", folder / "toy.h5")
+
+
+@pytest.fixture(scope="session")
+def omniglot_store(tmp_path_factory):
+    return convert(shared("data/omniglot.zip"), tmp_path_factory.mktemp("omniglot") / "any.h5")
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+    def assert_refused(self, *phrases):
+        assert (self.status, self.out) == (2, ""), self.err
+        assert "Traceback" not in self.err
+        for phrase in phrases:
+            assert phrase in self.err
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command line in this process."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return Outcome(stop.value.code or 0, *capsys.readouterr())
+
+    return run

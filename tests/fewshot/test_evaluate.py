@@ -1,0 +1,160 @@
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from sklearn.metrics.pairwise import cosine_similarity
+
+from fsl_wfrm import DivergenceError, InputError, evaluate
+from fsl_wfrm.adapters.vit import Encoder
+from fsl_wfrm.episodes import Sampler, Store
+from fsl_wfrm.episodes.convert import convert
+from fsl_wfrm.fewshot.finetune import Fitted
+from fsl_wfrm.results import load_run
+from tests.helpers import DEVICES, tiny_vit, write_classes
+
+
+@pytest.fixture
+def run(toy_store, tiny_backbone):
+    defaults = {"stores": toy_store, "backbone": tiny_backbone, "image_size": 32, "steps": 3}
+    defaults |= {"episodes": 3, "precision": "fp32", "device": "cpu"}
+    return lambda **options: evaluate(**defaults | options)
+
+
+def untimed(run):
+    return [replace(score, seconds=0) for score in run.scores]
+
+
+@pytest.fixture
+def logits(monkeypatch):
+    """Every episode's query logits, as they are made."""
+    seen, original = [], Fitted.logits
+    monkeypatch.setattr(Fitted, "logits", lambda *a: seen.append(original(*a)) or seen[-1])
+    return seen
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_protonet_equals_a_plain_calculation_with_timm(device, run, toy_store, tiny_backbone):
+    model = tiny_vit(init_values=1.0)
+    model.load_state_dict(load_file(tiny_backbone))
+    with Store(toy_store) as store, torch.no_grad():
+        pixels = np.stack([store.image(index) for index in range(len(store))]) / 255
+        pixels = (pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+        features = model(torch.tensor(pixels).float().permute(0, 3, 1, 2)).numpy()
+        episodes = list(map(Sampler(store).episode, range(12)))
+    expected = {}
+    for episode in episodes:
+        support = np.split(features[list(episode.support_images)], np.cumsum(episode.shots)[:-1])
+        prototypes = [rows.mean(axis=0) for rows in support]
+        guesses = cosine_similarity(features[list(episode.query_images)], prototypes).argmax(axis=1)
+        expected[episode.index] = 100 * np.mean(guesses == episode.query_labels)
+    ours = run(methods="protonet", episodes=12, device=device).accuracies("toy", "protonet")
+    assert ours == pytest.approx(expected)
+    assert len(set(ours.values())) > 3
+
+
+@pytest.mark.parametrize("method", ["protonet", "ett", "fgsm-f", "wfrm"])
+def test_an_episode_does_not_depend_on_what_came_before(method, run, logits, tmp_path):
+    names = [name for name in ("protonet", "ett", "fgsm-f", "wfrm") if name != method]
+    run(methods=[*names, method], episodes=3)
+    after_others = logits[-1]
+
+    run(methods=method, episodes=2, out=tmp_path)
+    logits.clear()
+    run(methods=method, episodes=3, out=tmp_path)
+    (alone,) = logits
+    # A frozen feature may come from a batch of another size, which can change its last bits.
+    torch.testing.assert_close(alone, after_others, rtol=0, atol=1e-5 * (method == "protonet"))
+
+
+@pytest.fixture
+def embedded(monkeypatch):
+    counts, original = [], Encoder.embed
+    monkeypatch.setattr(Encoder, "embed", lambda *a: counts.append(len(a[1])) or original(*a))
+    return counts
+
+
+def test_frozen_methods_encode_each_image_once_a_run(run, toy_store, embedded):
+    run(methods="protonet", episodes=40)
+    with Store(toy_store) as store:
+        assert sum(embedded) == len(store)
+
+
+def test_support_tokens_are_computed_once_an_episode(run, embedded):
+    run(methods="ett,wfrm", episodes=1, way=3, shot=4, query=1)
+    assert embedded == [12, 3, 3]
+
+
+def test_each_score_is_on_disk_as_it_ends_and_a_rerun_finishes_the_rest(run, tmp_path):
+    def interrupt(progress):
+        if progress.note.endswith("episode 2/3, wfrm"):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run(out=tmp_path, progress=interrupt)
+    interrupted = load_run(tmp_path)
+    assert len(interrupted.scores) == 7
+    assert "wfrm on toy has 1 of its 3 episodes." in interrupted.unfinished()
+
+    resumed = run(out=tmp_path)
+    assert untimed(resumed) == untimed(load_run(tmp_path)) == untimed(run())
+    assert sum(len(path.read_text().splitlines()) for path in tmp_path.glob("*.jsonl")) == 12
+
+
+def test_progress_ends_at_its_total(run):
+    reports = []
+    run(progress=reports.append)
+    done = [report.done for report in reports]
+    assert done == sorted(done)
+    assert done[-1] == reports[-1].total > 0
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"seed": 1}, "seed is 0 in one and 1 in the other"),
+        ({"way": 3}, "way"),
+        ({"image_size": 16}, "image_size"),
+        ({"rho": 2}, "wfrm perturbation rho"),
+        ({"lr": 0.1}, "ett schedule lr"),
+        ({"precision": "bf16"}, "precision"),
+    ],
+)
+def test_a_run_is_never_mixed_with_other_settings(change, named, run, tmp_path):
+    run(out=tmp_path, episodes=1)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(InputError, match=named):
+        run(out=tmp_path, **change)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_several_stores_need_different_names_and_unchanged_data(run, toy_store, tmp_path):
+    images = write_classes(tmp_path / "images", dict.fromkeys("abcde", 4))
+    other, impostor = (convert(images, tmp_path / name) for name in ("other.h5", "toy.h5"))
+    both = run(stores=[other, toy_store], methods="protonet", out=tmp_path / "run")
+    assert both.accuracies("toy", "protonet") == run().accuracies("toy", "protonet")
+    with pytest.raises(InputError, match="toy fingerprint"):
+        run(stores=impostor, out=tmp_path / "run")
+    with pytest.raises(InputError, match='both named "toy"'):
+        run(stores=[toy_store, shutil.copy(toy_store, tmp_path / "copy.h5")])
+
+
+def test_divergence_is_an_error_and_never_a_score(run, tmp_path):
+    with pytest.raises(DivergenceError, match=r'ett failed on episode 0 of "toy".*Lower --lr'):
+        run(methods="protonet,ett", lr=1e30, out=tmp_path)
+    assert [score.method for score in load_run(tmp_path).scores] == ["protonet"]
+
+
+def test_images_are_resized_whole(run, tmp_path):
+    """Only a corner tells these classes apart, and a crop would lose it."""
+    for label, colour in enumerate(("red", "blue")):
+        image = Image.new("RGB", (200, 40))
+        image.paste(colour, (0, 0, 10, 40))
+        (tmp_path / "d" / str(label)).mkdir(parents=True)
+        for name in ("a.png", "b.png"):
+            image.save(tmp_path / "d" / str(label) / name)
+    store = convert(tmp_path / "d", tmp_path / "s.h5")
+    assert run(stores=store, methods="protonet", way=2).summary()[0]["accuracy"] == 100

@@ -1,0 +1,83 @@
+"""Small real files for the tests."""
+
+import io
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from timm.models.vision_transformer import VisionTransformer
+
+from fsl_wfrm.episodes.spec import ClassSpec, DatasetSpec
+
+ROOT = Path(__file__).parents[1]
+DATA = ROOT / "tests" / "data"
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+def shared(name):
+    """A file of real data that cannot be committed, from a folder beside the checkout."""
+    path = ROOT.parent / "shared" / name
+    if not path.exists():
+        pytest.skip(f"../shared/{name} is absent")
+    return path
+
+
+def randomise(model, seed=0):
+    """Fresh models have zero biases and unit norms, which would hide mistakes.
+
+    The stored samples in tests/data depend on these values, which no library's upgrade changes.
+    """
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            random = np.random.RandomState([seed, *name.encode()])
+            noise = torch.from_numpy(random.uniform(-1.7, 1.7, parameter.shape))
+            if parameter.ndim in (2, 4):
+                parameter.copy_(noise * parameter[0].numel() ** -0.5)
+            elif name.endswith(("weight", "gamma", "lambda1")):
+                parameter.copy_(1 + 0.2 * noise)
+            else:
+                parameter.copy_(0.2 * noise)
+    return model.eval()
+
+
+def tiny_vit(seed=0, **options):
+    sizes = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 2, "num_heads": 2}
+    return randomise(VisionTransformer(**{**sizes, "num_classes": 0, **options}), seed)
+
+
+def picture(label, index, size=(32, 32), noise=150):
+    """A noisy copy of a pattern that depends on the label."""
+    pattern = np.random.RandomState(label).randint(0, 256, (4, 4, 3))
+    pixels = pattern + np.random.RandomState([label, index]).normal(0, noise, pattern.shape)
+    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).resize(size)
+
+
+def encoded(image, kind="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def write_classes(root, sizes, **options):
+    """Class folders of PNG files, from a mapping of names to counts."""
+    for label, (name, size) in enumerate(sizes.items()):
+        (root / name).mkdir(parents=True)
+        for index in range(size):
+            picture(label, index, **options).save(root / name / f"{index:02d}.png")
+    return root
+
+
+@dataclass
+class SpecOnly:
+    """Enough of a store for a sampler, which reads no pixels."""
+
+    spec: DatasetSpec
+
+    @classmethod
+    def of(cls, sizes, groups=None):
+        groups = groups or [None] * len(sizes)
+        classes = [ClassSpec(f"c{i}", n, "test", groups[i]) for i, n in enumerate(sizes)]
+        return cls(DatasetSpec("toy", tuple(classes)))

@@ -1,0 +1,102 @@
+import csv
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import sem
+
+from fsl_wfrm import InputError
+from fsl_wfrm.results import load_run
+from fsl_wfrm.results.log import Log, Score
+from fsl_wfrm.results.manifest import Manifest
+from fsl_wfrm.results.run import extend_run
+from fsl_wfrm.results.statistics import mean_and_ci95
+from fsl_wfrm.results.tables import render
+
+
+def write_run(folder, results, dataset="d", seed=0, partial=False):
+    """`results` maps methods to the number right out of 10 in each episode."""
+    planned = {dataset: {method: len(counts) for method, counts in results.items()}}
+    methods = {method: {} for method in results}
+    extend_run(
+        folder, Manifest({"seed": seed}, {dataset: {"partial": partial}}, methods, planned, [])
+    )
+    log = Log(folder)
+    for method, counts in results.items():
+        for index, right in enumerate(counts):
+            log.append(Score(dataset, method, index, (1, 1), 5, (right // 2, -(-right // 2)), 0.1))
+    return log.path
+
+
+@given(st.lists(st.integers(0, 1000).map(lambda n: n / 10), min_size=2, max_size=50))
+def test_the_interval_is_meta_datasets(values):
+    expected = (np.mean(values), 1.96 * sem(values, ddof=0))
+    assert mean_and_ci95(values) == pytest.approx(expected, abs=1e-9)
+
+
+def test_one_episode_has_no_interval():
+    assert mean_and_ci95([80.0]) == (80.0, None)
+
+
+def test_gains_are_paired_over_common_episodes(tmp_path):
+    write_run(tmp_path, {"base": [2, 8, 5, 0, 0], "new": [3, 10, 8]})
+    assert load_run(tmp_path).summary("base")[1] == {
+        "dataset": "d",
+        "method": "new",
+        "episodes": 3,
+        "accuracy": 70,
+        "ci95": pytest.approx(1.96 * sem([30, 100, 80], ddof=0)),
+        "gain": 20,
+        "gain_ci95": pytest.approx(1.96 * sem([10, 20, 30], ddof=0)),
+    }
+
+
+def test_runs_merge_without_counting_an_episode_twice(tmp_path):
+    write_run(tmp_path / "a", {"m": [1, 2]})
+    write_run(tmp_path / "b", {"m": [1, 2, 6], "n": [4]})
+    write_run(tmp_path / "c", {"m": [1]}, seed=1)
+    rows = load_run(tmp_path / "a", tmp_path / "b").summary()
+    assert [(r["method"], r["episodes"], r["accuracy"]) for r in rows] == [
+        ("m", 3, 30),
+        ("n", 1, 40),
+    ]
+    with pytest.raises(InputError, match="seed is 0 in one and 1 in the other"):
+        load_run(tmp_path / "a", tmp_path / "c")
+
+
+def test_a_log_cut_anywhere_keeps_its_whole_lines(tmp_path):
+    path = write_run(tmp_path, {"m": [1, 2, 3]})
+    data = path.read_bytes()
+    for length in range(len(data) + 1):
+        path.write_bytes(data[:length])
+        assert len(load_run(tmp_path).scores) == data[:length].count(b"}")
+
+
+def test_damage_is_named(tmp_path):
+    path = write_run(tmp_path, {"m": [1, 2, 3]})
+    path.write_text(path.read_text().replace('"index": 1', '"ind'))
+    with pytest.raises(InputError, match="Line 2 of"):
+        load_run(tmp_path)
+    manifest = json.loads((tmp_path / "run.json").read_text())
+    for text, message in {
+        json.dumps(manifest | {"format_version": 2}): "version 2.*Upgrade",
+        json.dumps(manifest)[:50]: "damaged",
+        "[]": "damaged",
+    }.items():
+        (tmp_path / "run.json").write_text(text)
+        with pytest.raises(InputError, match=message):
+            load_run(tmp_path)
+
+
+def test_every_format_shows_the_same_figures(tmp_path):
+    write_run(tmp_path, {"base": [2, 8], "new": [4, 9]}, dataset="=a|b", partial=True)
+    run = load_run(tmp_path)
+    assert json.loads(render(run, "json", "base")) == run.summary("base")
+    row = list(csv.DictReader(render(run, "csv", "base").splitlines()))[1]
+    assert (row["dataset"], row["accuracy"], row["gain"]) == ("'=a|b", "65.0", "15.0")
+    last = " ".join(render(run, "table", "base").splitlines()[-1].split())
+    assert last == "=a|b (partial) new 2 65.00 ± 34.65 +15.00 ± 6.93 2"
+    last = " ".join(render(run, "markdown").splitlines()[-1].split())
+    assert last == r"| =a\|b (partial) | new | 2 | 65.00 ± 34.65 |"

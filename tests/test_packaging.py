@@ -1,0 +1,81 @@
+"""The project as users install it, run from outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import ROOT
+
+
+def run(*command, cwd):
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """A git repository of the working tree, committed or not."""
+    if not (ROOT / ".git").exists():
+        pytest.skip("needs a git checkout")
+    copy = tmp_path_factory.mktemp("repository")
+    names = run("git", "ls-files", "-z", "-co", "--exclude-standard", cwd=ROOT).split("\0")
+    for name in filter(lambda name: name and (ROOT / name).exists(), names):
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, copy / name, follow_symlinks=False)
+    run("git", "init", cwd=copy)
+    run("git", "add", ".", cwd=copy)
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    run("git", *identity, "-c", "commit.gpgsign=false", "commit", "-m", "Snapshot", cwd=copy)
+    return copy
+
+
+@pytest.fixture(scope="module", params=["wheel", "git"])
+def installed(request, repository, tmp_path_factory):
+    """The bin folder of a new environment that borrows this one's dependencies."""
+    folder = tmp_path_factory.mktemp(request.param)
+    venv.create(folder, symlinks=True)
+    source = f"git+{repository.as_uri()}"
+    if request.param == "wheel":  # By way of a source archive, as a release is.
+        run(sys.executable, "-m", "build", "--no-isolation", "-o", folder, repository, cwd=folder)
+        (source,) = folder.glob("*.whl")
+    # A plain path entry: this environment's own editable install, a .pth file, stays out.
+    (packages,) = folder.glob("lib/python*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    options = ("--no-deps", "--no-build-isolation", "--ignore-installed")
+    run(folder / "bin/python", "-m", "pip", "install", *options, source, cwd=folder)
+    return folder / "bin"
+
+
+def test_every_module_is_installed_and_nothing_at_the_top_level(installed, tmp_path):
+    modules = [
+        ".".join(Path(folder, name).relative_to(ROOT).with_suffix("").parts)
+        for folder, _, names in os.walk(ROOT / "fsl_wfrm", followlinks=True)
+        for name in names
+        if name.endswith(".py")
+    ]
+    assert "fsl_wfrm.episodes.convert.omniglot" in modules
+    code = (
+        "import importlib, sys\nfor m in sys.argv[1:]: print(importlib.import_module(m).__file__)"
+    )
+    files = run(installed / "python", "-c", code, *modules, cwd=tmp_path).splitlines()
+    assert len(files) == len(modules)
+    assert all(Path(file).is_relative_to(installed.parent) for file in files)
+    (packages,) = installed.parent.glob("lib/python*/site-packages")
+    assert [p.name for p in packages.iterdir() if p.is_dir() and not p.suffix] == ["fsl_wfrm"]
+
+
+@pytest.mark.weights
+def test_the_demo_runs_with_pretrained_weights(installed, tmp_path):
+    table = run(installed / "fsl-wfrm", "demo", "--episodes", "1", "--steps", "2", cwd=tmp_path)
+    accuracies = {row[1]: float(row[3]) for row in map(str.split, table.splitlines()[1:])}
+    assert list(accuracies) == ["protonet", "ett", "fgsm-f", "wfrm"]
+    assert min(accuracies.values()) > 40  # Chance is 20.
+    assert not list(tmp_path.iterdir())

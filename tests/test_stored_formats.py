@@ -1,0 +1,47 @@
+"""Files written by released versions must open whole, for ever. Never regenerate the samples."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from fsl_wfrm import evaluate
+from fsl_wfrm.episodes import Sampler, Store
+from fsl_wfrm.results import load_run
+from tests.helpers import DATA, picture
+
+V1 = DATA / "v1"
+
+
+def test_a_version_1_store():
+    with Store(V1 / "store.h5") as store:
+        assert (store.name, store.format_version, store.spec.partial) == ("sample", 1, False)
+        assert [(c.name, c.size, c.split, c.group) for c in store.spec.classes] == [
+            ("naïve/0", 2, "train", None),
+            ("naïve/1", 2, "val", None),
+            *((f"naïve/{label}", 6, "test", "letters") for label in range(2, 8)),
+        ]
+        for label, entry in enumerate(store.spec.classes):
+            for index in range(entry.size):
+                image = store.image(store.spec.starts[label] + index)
+                assert np.array_equal(image, picture(label, index, size=(4, 4)))
+
+
+def test_a_version_1_store_gives_the_same_episodes():
+    with Store(V1 / "store.h5") as store:
+        episode = Sampler(store, seed=7).episode(417)
+    assert episode.support_images == (4, 8, 28, 34, 39, 13, 15, 19)
+
+
+def test_a_version_1_run():
+    rows = load_run(V1 / "run").summary()
+    assert [(row["method"], row["episodes"]) for row in rows] == [("protonet", 2), ("wfrm", 2)]
+    assert [row["accuracy"] for row in rows] == pytest.approx([46.11, 48.33], abs=0.005)
+
+
+def test_a_version_1_run_can_be_extended_and_repeated(tiny_backbone, tmp_path):
+    options = {"backbone": tiny_backbone, "image_size": 32, "steps": 3, "precision": "fp32"}
+    folder = shutil.copytree(V1 / "run", tmp_path / "run")
+    extended = evaluate(V1 / "store.h5", "protonet,wfrm", 3, folder, **options)
+    repeated = evaluate(V1 / "store.h5", "protonet,wfrm", 3, **options)
+    assert extended.summary() == repeated.summary()
