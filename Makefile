@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format
+.PHONY: demo test lint format learn2learn
 
 demo: .venv/.installed
 	$(BIN)/fsl-wfrm demo
@@ -18,6 +18,12 @@ lint: .venv/.installed-dev
 format: .venv/.installed-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+learn2learn: .venv/.learn2learn
+
+.venv/.learn2learn: scripts/install_learn2learn.py | .venv/.installed-dev
+	$(BIN)/python $<
+	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

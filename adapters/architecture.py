@@ -26,6 +26,7 @@ class Conventions:
     norm_eps: float = 1e-6
     activation: str = "gelu"
     antialias_positions: bool = True
+    patch_positions_only: bool | None = None
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
 
@@ -39,7 +40,9 @@ def build_vit(name: str, weights: Weights, conventions: Conventions) -> VisionTr
     width, _, patch, _ = weights["patch_embed.proj.weight"].shape
     positions = weights["pos_embed"].shape[1]
     registers = weights["reg_token"].shape[1] if "reg_token" in weights else 0
-    patches_only = math.isqrt(positions) ** 2 == positions
+    patches_only = conventions.patch_positions_only
+    if patches_only is None:
+        patches_only = math.isqrt(positions) ** 2 == positions
     grid = math.isqrt(positions if patches_only else max(1, positions - 1 - registers))
 
     # Published ViTs up to ViT-L have heads of 64 channels; larger ones vary.
@@ -60,6 +63,7 @@ def build_vit(name: str, weights: Weights, conventions: Conventions) -> VisionTr
             # timm truncates width × ratio, so aim for the middle of the right integer.
             mlp_ratio=(len(weights["blocks.0.mlp.fc1.weight"]) + 0.5) / width,
             qkv_bias="blocks.0.attn.qkv.bias" in weights,
+            proj_bias="blocks.0.attn.proj.bias" in weights,
             init_values=1.0 if "blocks.0.ls1.gamma" in weights else None,
             no_embed_class=patches_only,
             reg_tokens=registers,
@@ -90,7 +94,11 @@ def as_built(model: VisionTransformer, conventions: Conventions) -> Conventions:
     activation = _activation_name(block.mlp.act)
     assert activation is not None
     return replace(
-        conventions, heads=block.attn.num_heads, norm_eps=block.norm1.eps, activation=activation
+        conventions,
+        heads=block.attn.num_heads,
+        norm_eps=block.norm1.eps,
+        activation=activation,
+        patch_positions_only=model.no_embed_class,
     )
 
 
@@ -133,6 +141,9 @@ def _unsupported(model: nn.Module) -> str | None:
         return f"it is a {type(model).__name__}"
     if model.cls_token is None or model.global_pool != "token":
         return "its feature is not a class token"
+    patches: Any = model.patch_embed
+    if type(patches) is PatchEmbed and not _is_square_rgb(patches):
+        return "it does not take square RGB images"
     if model.pos_embed is None:
         return "it has no learned position embedding"
     for block in model.blocks:
@@ -149,6 +160,11 @@ def _unsupported(model: nn.Module) -> str | None:
                     return f"its {part} is of type {type(child).__name__}"
     activation = model.get_submodule("blocks.0.mlp.act")
     return None if _activation_name(activation) else f"its MLP uses {type(activation).__name__}"
+
+
+def _is_square_rgb(patches: Any) -> bool:
+    sizes = (patches.patch_size, patches.grid_size)
+    return patches.proj.in_channels == 3 and all(height == width for height, width in sizes)
 
 
 def _activation_name(layer: nn.Module) -> str | None:

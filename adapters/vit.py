@@ -17,6 +17,8 @@ from fsl_wfrm.adapters.backbone import Backbone
 from fsl_wfrm.adapters.kernels import Kernels, choose_kernels
 from fsl_wfrm.errors import InputError, require_integer
 
+MAX_IMAGE_SIZE = 2048
+
 
 @dataclass(frozen=True)
 class Adaptation:
@@ -80,7 +82,7 @@ class Encoder:
         require_supported(backbone.name, backbone.model)
         model: Any = backbone.model
         self.patch_size: int = model.patch_embed.patch_size[0]
-        require_integer("--image-size", image_size, self.patch_size)
+        require_integer("--image-size", image_size, self.patch_size, MAX_IMAGE_SIZE)
         if image_size % self.patch_size:
             below = image_size - image_size % self.patch_size
             raise InputError(

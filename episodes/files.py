@@ -1,6 +1,7 @@
 """The files in a folder or a zip archive, without what operating systems leave there."""
 
 import os
+import threading
 import unicodedata
 import zipfile
 from collections.abc import Callable, Iterator
@@ -8,7 +9,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import IO
 
 from fsl_wfrm.episodes.images import SUFFIXES, UnreadableImage, starts_like_an_image
 from fsl_wfrm.errors import InputError, first_line
@@ -26,7 +26,8 @@ _UTF8_FLAG = 0x800
 class File:
     name: str
     """How messages and results refer to it."""
-    open: Callable[[], IO[bytes]]
+    fetch: Callable[[int], bytes]
+    """Its first so many bytes."""
     size: int = 0
 
     @classmethod
@@ -34,14 +35,13 @@ class File:
         size = 0
         with suppress(OSError):  # Reading it will say what is wrong.
             size = path.stat().st_size
-        return cls(str(path), lambda: path.open("rb"), size)
+        return cls(str(path), partial(_fetch, path), size)
 
     def read(self) -> bytes:
         if self.size > MAX_FILE_BYTES:
             raise UnreadableImage(self.name, f"it is larger than {MAX_FILE_BYTES // 10**6} MB")
         try:
-            with self.open() as stream:
-                return stream.read(MAX_FILE_BYTES)
+            return self.fetch(self.size or MAX_FILE_BYTES)
         except Exception as error:  # zipfile passes on the errors of every decompressor.
             reason = getattr(error, "strerror", None) or first_line(error)
             raise UnreadableImage(self.name, reason) from error
@@ -50,8 +50,8 @@ class File:
         """Whether it claims to be an image, by its extension or else by its first bytes."""
         if PurePosixPath(self.name).suffix.lower() in SUFFIXES:
             return True
-        with suppress(Exception), self.open() as stream:
-            return starts_like_an_image(stream.read(16))
+        with suppress(Exception):
+            return starts_like_an_image(self.fetch(16))
         return False
 
 
@@ -81,16 +81,42 @@ def open_tree(path: Path) -> Iterator[Folder]:
     if path.is_dir():
         yield _list_folder(path, ancestors=frozenset())
         return
-    if not path.exists():
-        raise InputError(f"{path} does not exist. Check the path.")
-    try:
-        archive = zipfile.ZipFile(path)
-    except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
-        raise InputError(
-            f"{path} is neither a folder nor a whole zip archive. Unpack it, or download it again."
-        ) from error
-    with archive:
+    with _open_archive(path) as archive:
         yield _list_archive(path, archive)
+
+
+def find_images(path: Path) -> Iterator[File]:
+    """A file itself, or the images below a folder or in a zip. Lists one folder at a time."""
+    if path.is_dir():
+        yield from _walk(path, ancestors=frozenset())
+    elif path.suffix.lower() == ".zip" or not path.exists():
+        # The files may be read after this ends, so the archive closes with the last of them.
+        yield from _list_archive(path, _open_archive(path)).images()
+    else:
+        yield File.at(path)
+
+
+def _walk(path: Path, ancestors: frozenset[Path]) -> Iterator[File]:
+    ancestors, folders = ancestors | {path.resolve()}, []
+    for child in _children(path, ancestors):
+        if child.is_dir():
+            folders.append(child)
+        elif (file := File.at(child)).is_image():
+            yield file
+    for folder in folders:
+        yield from _walk(folder, ancestors)
+
+
+def _children(path: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
+    """Sorted entries. Broken links count, but not pipes, devices or links that lead back up."""
+    with os.scandir(path) as entries:
+        names = sorted((entry.name for entry in entries if not is_junk(entry.name)), key=composed)
+    for child in map(path.joinpath, names):
+        if child.is_dir():
+            if child.resolve() not in ancestors:
+                yield child
+        elif child.is_file() or not child.exists():
+            yield child
 
 
 def is_junk(name: str) -> bool:
@@ -105,18 +131,32 @@ def composed(name: str) -> str:
 
 def _list_folder(path: Path, ancestors: frozenset[Path]) -> Folder:
     folder, ancestors = Folder(str(path)), ancestors | {path.resolve()}
-    with os.scandir(path) as entries:
-        children = [Path(entry.path) for entry in entries if not is_junk(entry.name)]
-    for child in children:
+    for child in _children(path, ancestors):
         name = composed(child.name)
         if name in folder.files or name in folder.folders:
-            raise _twice(f"{path}", name)
+            raise _twice(str(path), name)
         if child.is_dir():
-            if child.resolve() not in ancestors:  # A link may lead back up.
-                folder.folders[name] = _list_folder(child, ancestors)
-        elif child.is_file() or not child.exists():  # Broken links, but no pipes or devices.
+            folder.folders[name] = _list_folder(child, ancestors)
+        else:
             folder.files[name] = File.at(child)
     return folder
+
+
+def _fetch(path: Path, count: int) -> bytes:
+    with path.open("rb") as stream:
+        return stream.read(count)
+
+
+def _open_archive(path: Path) -> zipfile.ZipFile:
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Check the path.")
+    try:
+        return zipfile.ZipFile(path)
+    except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
+        raise InputError(
+            f"{path} is not a folder, a whole zip archive or a .csv or .tsv list. Unpack it, or "
+            "download it again."
+        ) from error
 
 
 def _list_archive(path: Path, archive: zipfile.ZipFile) -> Folder:
@@ -130,7 +170,12 @@ def _list_archive(path: Path, archive: zipfile.ZipFile) -> Folder:
     if any(member.flag_bits & 1 for member in members):
         raise InputError(f"{path} needs a password. Unpack it and give the folder.")
 
-    root = Folder(str(path))
+    root, lock = Folder(str(path)), threading.Lock()
+
+    def fetch(member: zipfile.ZipInfo, count: int) -> bytes:
+        with lock, archive.open(member) as stream:  # Threads would share one file position.
+            return stream.read(count)
+
     for member in members:
         name = member.filename
         if not member.flag_bits & _UTF8_FLAG:
@@ -146,8 +191,8 @@ def _list_archive(path: Path, archive: zipfile.ZipFile) -> Folder:
         if leaf in folder.files:
             raise _twice(folder.name, leaf)
         if leaf and not is_junk(leaf):
-            opener = partial(archive.open, member)
-            folder.files[leaf] = File(f"{folder.name}/{leaf}", opener, member.file_size)
+            fetcher = partial(fetch, member)
+            folder.files[leaf] = File(f"{folder.name}/{leaf}", fetcher, member.file_size)
     return root
 
 

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from fsl_wfrm.errors import InputError, first_line
 
@@ -36,6 +36,15 @@ SUFFIXES = frozenset(
 
 # Pillow knows many more, some of which start other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "PPM", "GIF", "JPEG2000", "AVIF", "HEIF")
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1")
 
 
@@ -81,7 +90,13 @@ def starts_like_an_image(head: bytes) -> bool:
 
 def to_rgb(image: Image.Image) -> Image.Image:
     """Apply EXIF rotation, scale deep pixels to 8 bits, and put transparency on white."""
-    image = ImageOps.exif_transpose(image)
+    # ImageOps.exif_transpose also rewrites the tags, and gives up on a picture if one is damaged.
+    turn = None
+    with suppress(Exception):
+        turn = _UPRIGHT.get(image.getexif()[ExifTags.Base.Orientation])
+    if turn is not None:
+        image = image.transpose(turn)
+        image.info = {k: v for k, v in image.info.items() if k == "transparency"}  # Turn it once.
     if image.mode == "F" or image.mode.startswith("I"):
         image = _to_8_bits(image)
     if image.has_transparency_data:

@@ -1,11 +1,14 @@
 """A user's labelled images."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
-from fsl_wfrm.episodes.files import File, Folder
+from fsl_wfrm.episodes.files import File, Folder, open_tree
 from fsl_wfrm.episodes.images import UnreadableImage
+from fsl_wfrm.episodes.lists import LIST_SUFFIXES, read_list
 from fsl_wfrm.episodes.spec import SPLITS, split_name
 from fsl_wfrm.errors import InputError
 
@@ -18,6 +21,39 @@ class LabelledClass:
     files: tuple[File, ...]
     split: str = "test"
     group: str | None = None
+
+
+@contextmanager
+def open_support(path: Path) -> Iterator[list[LabelledClass]]:
+    """The classes in class folders, a zip of them, or a list of paths and labels."""
+    if is_list(path):
+        yield listed_classes(path)
+        return
+    with open_tree(path) as tree:
+        root = unwrap(tree)
+        if splits := split_folders(root):
+            raise InputError(
+                f"{root.name} holds the splits {quoted(splits)}, not classes. Give the folder of "
+                "the one to learn from."
+            )
+        classes = class_folders(root)
+        require_two_classes(path, [entry.name for entry in classes])
+        yield classes
+
+
+def is_list(path: Path) -> bool:
+    return path.is_file() and path.suffix.lower() in LIST_SUFFIXES
+
+
+def listed_classes(path: Path) -> list[LabelledClass]:
+    members: dict[str, list[File]] = {}
+    for file, label in read_list(path):
+        members.setdefault(label, []).append(file)
+    require_two_classes(path, list(members))
+    return [
+        LabelledClass(label, tuple(sorted(files, key=lambda file: file.name)))
+        for label, files in sorted(members.items())
+    ]
 
 
 def unwrap(root: Folder) -> Folder:

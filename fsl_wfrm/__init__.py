@@ -9,15 +9,26 @@ from typing import TYPE_CHECKING
 from fsl_wfrm.errors import DivergenceError, InputError
 
 if TYPE_CHECKING:
+    from fsl_wfrm.fewshot.classifier import FewShotClassifier
     from fsl_wfrm.fewshot.evaluate import evaluate
     from fsl_wfrm.risk import FGSM, PGD, WFRM, wfrm_loss
 
 __version__ = "0.1.0"
-__all__ = ["FGSM", "PGD", "WFRM", "DivergenceError", "InputError", "evaluate", "wfrm_loss"]
+__all__ = [
+    "FGSM",
+    "PGD",
+    "WFRM",
+    "DivergenceError",
+    "FewShotClassifier",
+    "InputError",
+    "evaluate",
+    "wfrm_loss",
+]
 
 # Importing torch takes seconds, which `--help` and `report` should not pay.
 _LAZY = {
     "FGSM": "fsl_wfrm.risk",
+    "FewShotClassifier": "fsl_wfrm.fewshot.classifier",
     "PGD": "fsl_wfrm.risk",
     "WFRM": "fsl_wfrm.risk",
     "evaluate": "fsl_wfrm.fewshot.evaluate",

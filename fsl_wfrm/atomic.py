@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,6 +12,27 @@ from fsl_wfrm.errors import InputError
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path, which takes the place of `path` if the block succeeds."""
+    temporary = _create_beside(path)
+    try:
+        yield temporary
+        with temporary.open("rb+") as file:
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def require_writable(path: Path, inputs: Iterable[str | os.PathLike[str] | None] = ()) -> None:
+    """Fail before long work whose result could not be written, or would replace an input."""
+    for source in map(Path, filter(None, inputs)):
+        if path.is_file() and source.exists() and path.samefile(source):
+            raise InputError(f"{path} is also an input, and would be lost. Choose another name.")
+    # The folder may not exist yet, and should not be left behind if the work fails.
+    nearest = next(p for p in (path, *path.absolute().parents) if p.absolute().parent.exists())
+    _create_beside(nearest).unlink()
+
+
+def _create_beside(path: Path) -> Path:
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give the name of a file to write.")
     temporary = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.partial")
@@ -22,10 +43,4 @@ def replacing(path: Path) -> Iterator[Path]:
         raise InputError(
             f"Cannot write in {path.parent}: {error.strerror}. Choose another folder."
         ) from error
-    try:
-        yield temporary
-        with temporary.open("rb+") as file:
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    return temporary

@@ -18,9 +18,11 @@ def require_choice(what: str, value: object, choices: Collection[str]) -> None:
         raise InputError(f'Unknown {what} "{value}". Choose from: {", ".join(choices)}.')
 
 
-def require_integer(flag: str, value: object, minimum: int) -> None:
+def require_integer(flag: str, value: object, minimum: int, maximum: int | None = None) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise InputError(f"{flag} must be a whole number of at least {minimum}, not {value!r}.")
+    if maximum is not None and int(value) > maximum:
+        raise InputError(f"{flag} must be at most {maximum}, not {value}.")
 
 
 def require_positive(flag: str, value: object) -> None:

@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import dataclass
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 from hypothesis import settings
 from safetensors.torch import save_file
 
+from fsl_wfrm import FewShotClassifier
 from fsl_wfrm.adapters.backbone import load_backbone
 from fsl_wfrm.cli import main
 from fsl_wfrm.episodes.convert import convert
@@ -44,6 +46,35 @@ def toy_store(tmp_path_factory):
 @pytest.fixture(scope="session")
 def omniglot_store(tmp_path_factory):
     return convert(shared("data/omniglot.zip"), tmp_path_factory.mktemp("omniglot") / "any.h5")
+
+
+@pytest.fixture(scope="session")
+def toy_images(tmp_path_factory):
+    """Class folders with 1, 3 and 4 images."""
+    return write_classes(tmp_path_factory.mktemp("pets"), {"cat": 3, "dog": 4, "élan": 1}, noise=40)
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_backbone):
+    """Makes classifiers that fit in a moment."""
+    defaults = {"method": "wfrm", "backbone": tiny_backbone, "image_size": 32, "steps": 3}
+    return lambda **options: FewShotClassifier(**defaults | {"lr": 0.01} | options)
+
+
+@pytest.fixture(scope="session")
+def toy_model(tiny, toy_images, tmp_path_factory):
+    """The path of a model of `toy_images`."""
+    path = tmp_path_factory.mktemp("model") / "pets.safetensors"
+    tiny().fit(toy_images).save(path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def flowers(tmp_path_factory):
+    """Real photographs: the paths of each of five classes' 20."""
+    folder = tmp_path_factory.mktemp("flowers")
+    shutil.unpack_archive(shared("data/flowers.zip"), folder)
+    return {path.name: sorted(path.iterdir()) for path in sorted(folder.glob("flowers/*/"))}
 
 
 @dataclass

@@ -1,13 +1,17 @@
 """Small real files for the tests."""
 
 import io
+import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 import torch
 from PIL import Image
+from safetensors.torch import save_file
 from timm.models.vision_transformer import VisionTransformer
 
 from fsl_wfrm.episodes.spec import ClassSpec, DatasetSpec
@@ -81,3 +85,20 @@ class SpecOnly:
         groups = groups or [None] * len(sizes)
         classes = [ClassSpec(f"c{i}", n, "test", groups[i]) for i, n in enumerate(sizes)]
         return cls(DatasetSpec("toy", tuple(classes)))
+
+
+def documented_code(page, word):
+    """The one Python example on a page of the docs that mentions `word`."""
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    (code,) = (code for code in re.findall(r"(?s)```python\n(.*?)```", text) if word in code)
+    return code
+
+
+def save_timm_folder(folder, architecture, **arguments):
+    model = randomise(timm.create_model(architecture, **arguments))
+    folder.mkdir(exist_ok=True)
+    save_file(model.state_dict(), folder / "model.safetensors")
+    config = {"architecture": architecture, "model_args": arguments}
+    config["pretrained_cfg"] = model.pretrained_cfg
+    (folder / "config.json").write_text(json.dumps(config))
+    return model

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from fsl_wfrm import evaluate
+from fsl_wfrm import FewShotClassifier, evaluate
 from fsl_wfrm.episodes import Sampler, Store
 from fsl_wfrm.results import load_run
 from tests.helpers import DATA, picture
@@ -45,3 +45,11 @@ def test_a_version_1_run_can_be_extended_and_repeated(tiny_backbone, tmp_path):
     extended = evaluate(V1 / "store.h5", "protonet,wfrm", 3, folder, **options)
     repeated = evaluate(V1 / "store.h5", "protonet,wfrm", 3, **options)
     assert extended.summary() == repeated.summary()
+
+
+def test_a_version_1_model(tiny_backbone):
+    classifier = FewShotClassifier.load(V1 / "model.safetensors", backbone=tiny_backbone)
+    assert (classifier.method_, classifier.classes_.tolist()) == ("wfrm", ["007", "cat", "élan"])
+    probabilities = classifier.predict_proba([picture(label, 9, (50, 40)) for label in range(2)])
+    expected = [[0.32499, 0.32428, 0.35073], [0.33744, 0.31646, 0.3461]]
+    np.testing.assert_allclose(probabilities, expected, atol=1e-4)

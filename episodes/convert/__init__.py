@@ -2,16 +2,24 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from fsl_wfrm.atomic import require_writable
 from fsl_wfrm.episodes.convert import folders, omniglot
 from fsl_wfrm.episodes.files import File, open_tree
 from fsl_wfrm.episodes.images import UnreadableImage, decode
 from fsl_wfrm.episodes.parallel import map_ahead
 from fsl_wfrm.episodes.spec import ClassSpec, DatasetSpec, split_name
 from fsl_wfrm.episodes.store import write_store
-from fsl_wfrm.episodes.support import LabelledClass, quoted, report_unreadable
+from fsl_wfrm.episodes.support import (
+    LabelledClass,
+    is_list,
+    listed_classes,
+    quoted,
+    report_unreadable,
+)
 from fsl_wfrm.errors import InputError, require_choice
 from fsl_wfrm.progress import OnProgress, Progress, ignore_progress
 
@@ -30,10 +38,10 @@ def convert(
     skip_unreadable: bool = False,
     progress: OnProgress = ignore_progress,
 ) -> Path:
-    """Write the store `out` from class folders or Omniglot's raw layout, zipped or not.
+    """Write the store `out` from class folders, a list of labelled images, or Omniglot.
 
     Args:
-        source: A folder or a zip archive.
+        source: A folder, a zip archive, or a CSV or TSV of paths and labels.
         out: The store to write. It appears only once it is complete.
         dataset: "omniglot" to insist on that layout, which is otherwise recognised.
         name: The name in reports. Defaults to the dataset's, or else to the stem of `out`.
@@ -47,14 +55,11 @@ def convert(
     split = None if split is None else split_name(split)
     if dataset is not None:
         require_choice("dataset", dataset, ["omniglot"])
-    if out.exists() and source.exists() and out.samefile(source):
-        raise InputError(f"{out} is the source itself. Give the store another name.")
+    require_writable(out, inputs=[source])
     if out.is_file() and not overwrite:
         raise InputError(f"{out} already exists. Choose another name, or add --overwrite.")
 
-    with open_tree(source) as root:
-        is_omniglot = dataset == "omniglot" or omniglot.recognises(root)
-        classes = omniglot.classes(root) if is_omniglot else folders.classes(root)
+    with _open_source(source, dataset) as (classes, is_omniglot):
         if split is not None:
             present = dict.fromkeys(entry.split for entry in classes)
             if split not in present:
@@ -77,6 +82,19 @@ def convert(
             out, spec, _encoded(classes, omniglot.encode if is_omniglot else _keep, progress)
         )
     return out
+
+
+@contextmanager
+def _open_source(source: Path, dataset: str | None) -> Iterator[tuple[list[LabelledClass], bool]]:
+    """The source's classes, and whether they are Omniglot's."""
+    if dataset is None and is_list(source):
+        yield listed_classes(source), False
+        return
+    with open_tree(source) as root:
+        if dataset == "omniglot" or omniglot.recognises(root):
+            yield omniglot.classes(root), True
+        else:
+            yield folders.classes(root), False
 
 
 def _keep(file: File) -> bytes:

@@ -1,12 +1,13 @@
 """The command line. Commands import the library as they run, which keeps `--help` quick."""
 
+import io
 import sys
 from typing import Annotated
 
 import typer
 
 from fsl_wfrm import __version__
-from fsl_wfrm.cli import benchmark, data, demo, info
+from fsl_wfrm.cli import benchmark, data, demo, fit, info, predict
 from fsl_wfrm.cli.terminal import show_messages
 from fsl_wfrm.errors import DivergenceError, InputError
 
@@ -24,6 +25,9 @@ for command in (
     data.episodes,
     benchmark.evaluate,
     benchmark.report,
+    fit.fit,
+    predict.predict,
+    predict.export,
     info.info,
 ):
     app.command()(command)
@@ -45,6 +49,8 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # File names can hold anything.
     try:
         with show_messages():
             app(arguments, prog_name="fsl-wfrm")

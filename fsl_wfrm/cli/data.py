@@ -16,7 +16,10 @@ logger = logging.getLogger(__name__)
 
 
 def convert(
-    source: Annotated[Path, Argument(help="Class folders or Omniglot, as a folder or a zip.")],
+    source: Annotated[
+        Path,
+        Argument(help="Class folders or Omniglot, zipped or not, or a CSV of paths and labels."),
+    ],
     out: Annotated[Path, Argument(help="The store to write, such as data/omniglot.h5.")],
     dataset: Annotated[
         str | None, Option(help="omniglot. [default: recognised from the layout]")

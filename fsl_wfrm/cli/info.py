@@ -12,11 +12,18 @@ from fsl_wfrm.results.tables import aligned
 Facts = list[tuple[str, object]]
 
 
-def info(path: Annotated[Path, Argument(help="A store or a run folder.")]) -> None:
-    """Describe a store or a run."""
+def info(path: Annotated[Path, Argument(help="A store, a run folder or a model file.")]) -> None:
+    """Describe a store, a run or a model."""
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
-    facts = _run_facts(path) if path.is_dir() else _store_facts(path)
+    from fsl_wfrm.episodes.store import is_hdf5
+
+    if path.is_dir():
+        facts = _run_facts(path)
+    elif is_hdf5(path) or path.suffix in (".h5", ".hdf5"):
+        facts = _store_facts(path)
+    else:
+        facts = _model_facts(path)
     print(aligned([(name, str(value)) for name, value in facts], left=2))
 
 
@@ -59,3 +66,20 @@ def _run_facts(path: Path) -> Facts:
         counts = [f"{name} {len(run.accuracies(dataset, name))}/{n}" for name, n in methods.items()]
         facts.append((dataset, f"{', '.join(counts)} episodes"))
     return facts
+
+
+def _model_facts(path: Path) -> Facts:
+    from fsl_wfrm.deploy.modelfile import ModelFile
+
+    file = ModelFile.read(path)
+    backbone, training = file.description["backbone"], file.description["training"]
+    counts = zip(file.description["classes"], training["images_per_class"], strict=True)
+    return [
+        ("model", path),
+        ("format version", file.format_version),
+        ("method", training["method"]),
+        ("backbone", backbone["name"] + (" (embedded)" if file.group("backbone") else "")),
+        ("weights", backbone["fingerprint"]),
+        *((key.replace("_", " "), v) for key, v in file.description["preprocessing"].items()),
+        *(("class", f"{name} ({count} images)") for name, count in counts),
+    ]

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-from fsl_wfrm.progress import OnProgress, Progress
+from fsl_wfrm.progress import OnProgress, Progress, ignore_progress
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -59,9 +59,12 @@ def _duration(seconds: float) -> str:
 
 
 @contextmanager
-def show_progress() -> Iterator[OnProgress]:
+def show_progress(*, quiet: bool = False) -> Iterator[OnProgress]:
     """Bars on a terminal. In a log file, such as a cluster job's, a line now and then."""
     clock = _Clock()
+    if quiet:
+        yield ignore_progress
+        return
     if not sys.stderr.isatty():
         due: dict[str, float] = {}
 

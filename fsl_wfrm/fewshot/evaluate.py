@@ -20,8 +20,8 @@ from fsl_wfrm.episodes.spec import split_name
 from fsl_wfrm.errors import InputError, require_integer
 from fsl_wfrm.fewshot.memory import parse_size
 from fsl_wfrm.fewshot.methods import Method, choose_method
-from fsl_wfrm.fewshot.scoring import Meter, Scorer, Task, count_passes
-from fsl_wfrm.progress import OnProgress, ignore_progress
+from fsl_wfrm.fewshot.scoring import Scorer, Task, count_passes
+from fsl_wfrm.progress import Meter, OnProgress, ignore_progress
 from fsl_wfrm.results.log import Log
 from fsl_wfrm.results.manifest import Manifest
 from fsl_wfrm.results.run import Run, extend_run

@@ -18,7 +18,7 @@ from fsl_wfrm.errors import DivergenceError
 from fsl_wfrm.fewshot.chunks import Chunking
 from fsl_wfrm.fewshot.finetune import encode, fine_tune, fit_frozen
 from fsl_wfrm.fewshot.methods import Method
-from fsl_wfrm.progress import OnProgress, Progress
+from fsl_wfrm.progress import Meter
 from fsl_wfrm.results.log import Score
 
 # Episodes being decoded while one is fitted. Each holds up to 150 MB of pixels at size 224.
@@ -46,20 +46,8 @@ class Task:
         return [method for method in self.methods.values() if method.adapter is not None]
 
 
-class Meter:
-    """Progress in passes of one image through the backbone, since episodes differ a hundredfold."""
-
-    def __init__(self, task: str, total: int, progress: OnProgress) -> None:
-        self.task, self.total, self.progress = task, total, progress
-        self.done, self.note = 0, ""
-
-    def advance(self, passes: int) -> None:
-        self.done += passes
-        self.progress(Progress(self.task, self.done, self.total, self.note))
-
-
 def count_passes(tasks: Sequence[Task]) -> int:
-    """What `Scorer` will add to its meter."""
+    """The work ahead, in passes of an image through the backbone: episodes vary a hundredfold."""
     frozen = {image for task in tasks if task.has_frozen for image in task.images}
     return len(frozen) + sum(
         len(task.episode.support_images) * (2 * method.schedule.steps + 1) + len(task.images)

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Iterable, Sequence
 
 from fsl_wfrm.errors import require_choice
@@ -31,7 +32,13 @@ def render(run: Run, style: str = "table", baseline: str | None = None) -> str:
 
 def aligned(lines: Sequence[Sequence[str]], left: int) -> str:
     """Plain columns: the first `left` of text, the rest of numbers."""
+    lines = [[printable(cell) for cell in line] for line in lines]
     return "\n".join("  ".join(line).rstrip() for line in _padded(lines, left))
+
+
+def printable(text: str) -> str:
+    """A name on one line, with no codes that a terminal would obey."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
 def markdown(lines: Sequence[Sequence[str]], left: int) -> str:

@@ -17,7 +17,7 @@ from sklearn.datasets import load_sample_images
 from fsl_wfrm import InputError
 from fsl_wfrm.adapters.backbone import load_backbone
 from fsl_wfrm.adapters.vit import Encoder
-from tests.helpers import randomise, tiny_vit
+from tests.helpers import randomise, save_timm_folder, tiny_vit
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 SIZES |= {"image_size": 32, "patch_size": 8}
@@ -121,16 +121,6 @@ def test_a_dino_training_checkpoint_gives_its_student(zipped, tmp_path):
     torch.save(checkpoint, tmp_path / "checkpoint.pth", _use_new_zipfile_serialization=zipped)
     ours = features(load_backbone(tmp_path / "checkpoint.pth"), noise(224))
     torch.testing.assert_close(ours, student(noise(224)), rtol=0, atol=1e-4)
-
-
-def save_timm_folder(folder, architecture, **arguments):
-    model = randomise(timm.create_model(architecture, **arguments))
-    folder.mkdir(exist_ok=True)
-    save_file(model.state_dict(), folder / "model.safetensors")
-    config = {"architecture": architecture, "model_args": arguments}
-    config["pretrained_cfg"] = model.pretrained_cfg
-    (folder / "config.json").write_text(json.dumps(config))
-    return model
 
 
 def test_a_timm_folder_brings_its_own_normalisation(tmp_path):

@@ -150,6 +150,8 @@ def test_the_memory_estimate_matches_what_autograd_keeps(dtype):
         ({"global_pool": "avg"}, "class token"),
         ({"class_token": False, "global_pool": "map"}, "class token"),
         ({"pos_embed": "none"}, "position embedding"),
+        ({"img_size": (32, 16)}, "square RGB"),
+        ({"in_chans": 1}, "square RGB"),
         ({"qk_norm": True}, "q_norm"),
         ({"scale_mlp_norm": True}, "norm"),
         ({"final_norm": False}, "norm"),

@@ -1,0 +1,95 @@
+"""fit."""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from fsl_wfrm.atomic import require_writable
+from fsl_wfrm.cli import options
+from fsl_wfrm.cli.terminal import show_progress
+from fsl_wfrm.results.tables import aligned, printable
+
+if TYPE_CHECKING:
+    from fsl_wfrm.fewshot.fitting import Fitter
+
+logger = logging.getLogger(__name__)
+
+
+def fit(
+    support: Annotated[
+        Path, Argument(help="Class folders, a zip of them, or a CSV or TSV of paths and labels.")
+    ],
+    out: Annotated[Path, Option(help="The model file to write, such as birds.safetensors.")],
+    method: Annotated[
+        str, Option(help="auto, protonet, ett, fgsm-f or wfrm. auto fine-tunes if it should help.")
+    ] = "auto",
+    validate: Annotated[
+        bool, Option("--validate", help="Cross-validate the method too, at five times the cost.")
+    ] = False,
+    embed_backbone: Annotated[
+        bool, Option("--embed-backbone", help="Put the backbone in the file, for offline use.")
+    ] = False,
+    skip_unreadable: options.SkipUnreadable = False,
+    seed: options.Seed = 0,
+    backbone: options.Backbone = "dinov2-small",
+    image_size: options.ImageSize = 224,
+    steps: options.Steps = None,
+    lr: options.Rate = None,
+    rho: options.Rho = None,
+    alpha: options.Alpha = None,
+    device: options.Device = "auto",
+    precision: options.Precision = "auto",
+    max_memory: options.MaxMemory = None,
+    config: options.Config = None,
+) -> None:
+    """Learn a classifier from a few images of each class."""
+    require_writable(out, inputs=[support, backbone, config])
+    from fsl_wfrm.deploy.modelfile import save_model
+    from fsl_wfrm.fewshot.fitting import FitSettings, Fitter
+    from fsl_wfrm.fewshot.supportset import SupportSet
+
+    settings = FitSettings(
+        method=method,
+        backbone=backbone,
+        image_size=image_size,
+        steps=steps,
+        lr=lr,
+        rho=rho,
+        alpha=alpha,
+        seed=seed,
+        device=device,
+        precision=precision,
+        max_memory=max_memory,
+    )
+    with show_progress() as progress:
+        images = SupportSet.read(
+            support, image_size, skip_unreadable=skip_unreadable, progress=progress
+        )
+        require_writable(out, inputs=images.names)
+        fitter = Fitter(images, settings, progress)
+    print(_describe(fitter), flush=True)
+
+    with show_progress() as fitter.progress:
+        save_model(fitter.fit(), out, embed_backbone=embed_backbone)
+    logger.info("Wrote %s.", out)
+    if validate and fitter.method.adapter is not None:
+        with show_progress() as fitter.progress:
+            estimate = fitter.validate()
+        print(f"Held-out accuracy of {fitter.method_name}: {estimate or 'unknown'}")
+
+
+def _describe(fitter: "Fitter") -> str:
+    review = fitter.review
+    counts = [(str(name), str(count)) for name, count in review.counts.items()]
+    lines = [aligned([("Class", "Images"), *counts], left=1), ""]
+    lines += map(printable, review.warnings())
+
+    estimate = review.frozen or "unknown, because no class has two different images"
+    lines.append(f"Held-out accuracy of the frozen model: {estimate}")
+    if review.frozen and (rest := sum(review.counts.values()) - review.frozen.total):
+        lines.append(f"  It leaves out {rest} image(s) that are copies, or alone in their class.")
+
+    reason = f", because {review.choice[1]}" if fitter.settings.method == "auto" else ""
+    return "\n".join([*lines, f"Method: {fitter.method_name}{reason}"])

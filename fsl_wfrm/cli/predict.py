@@ -1,0 +1,102 @@
+"""predict and export."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fsl_wfrm.atomic import require_writable
+from fsl_wfrm.cli import options
+from fsl_wfrm.cli.terminal import show_progress
+from fsl_wfrm.errors import InputError, require_choice, require_integer
+from fsl_wfrm.progress import Progress
+
+logger = logging.getLogger(__name__)
+
+FORMATS = ("table", "csv", "json")
+
+ModelPath = Annotated[Path, Argument(help="A model file made by `fit`.")]
+MovedBackbone = Annotated[
+    str | None, Option(help="Where the model's backbone is, if it has moved. Others are refused.")
+]
+
+
+def predict(
+    model: ModelPath,
+    images: Annotated[list[Path], Argument(help="Image files, folders or zip archives.")],
+    style: Annotated[str, Option("--format", help=f"{', '.join(FORMATS)}.")] = "table",
+    top_k: Annotated[int, Option(help="How many classes to list for each image.")] = 1,
+    html: Annotated[
+        Path | None,
+        Option(metavar="FILE.html", help="Also write a page of thumbnails, least confident first."),
+    ] = None,
+    skip_unreadable: options.SkipUnreadable = False,
+    backbone: MovedBackbone = None,
+    device: options.Device = "auto",
+    precision: Annotated[
+        str, Option(help="fp32, or bf16 or auto for speed at the cost of the later digits.")
+    ] = "fp32",
+) -> None:
+    """Label images with a fitted model."""
+    require_choice("format", style, FORMATS)
+    require_integer("--top-k", top_k, 1)
+    if html is not None:
+        if html.suffix.lower() not in (".html", ".htm"):
+            raise InputError(
+                f"--html takes the name of a page to write, ending in .html: not {html}."
+            )
+        require_writable(html, inputs=[model, *images])
+    from fsl_wfrm.adapters.hardware import PRECISIONS, choose_device, choose_precision
+    from fsl_wfrm.deploy.listing import list_predictions
+    from fsl_wfrm.deploy.model import Predictor
+    from fsl_wfrm.deploy.modelfile import ModelFile
+    from fsl_wfrm.deploy.predict import Prediction, predict
+    from fsl_wfrm.deploy.sheet import Sheet
+    from fsl_wfrm.episodes.files import find_images
+    from fsl_wfrm.episodes.images import UnreadableImage
+    from fsl_wfrm.episodes.support import report_unreadable
+
+    file, hardware = ModelFile.read(model), choose_device(device)
+    dtype = PRECISIONS[choose_precision(precision, hardware)]
+    counts = [sum(1 for _ in find_images(path)) for path in images]
+    if 0 in counts:
+        raise InputError(f"There are no images in {images[counts.index(0)]}. Check the path.")
+    fitted, total = file.model(backbone), sum(counts)
+    predictor, sheet = Predictor(fitted, hardware, dtype), Sheet(fitted.classes, top_k)
+    errors: list[UnreadableImage] = []
+
+    # On a screen the results themselves show the progress, and a bar would garble them.
+    with show_progress(quiet=sys.stdout.isatty()) as progress:
+
+        def predictions() -> Iterator[Prediction]:
+            done = 0
+            for path in images:
+                for prediction in predict(predictor, find_images(path), errors.append):
+                    done += 1
+                    note = f"{done}/{total} images"
+                    progress(Progress("predicting", min(total, done + len(errors)), total, note))
+                    yield prediction if html is None else sheet.add(prediction)
+
+        for line in list_predictions(predictions(), fitted.classes, style, top_k):
+            print(line, flush=True)
+    if html is not None:
+        sheet.write(html)
+        logger.info("Wrote %s.", html)
+    report_unreadable(errors, skip=skip_unreadable)
+
+
+def export(
+    model: ModelPath,
+    out: Annotated[Path, Argument(help="The ONNX file to write.")],
+    backbone: MovedBackbone = None,
+) -> None:
+    """Write a fitted model as one ONNX file."""
+    require_writable(out, inputs=[model, backbone])
+    from fsl_wfrm.deploy.export import export_onnx
+    from fsl_wfrm.deploy.modelfile import ModelFile
+
+    export_onnx(ModelFile.read(model).model(backbone), out)
+    logger.info("Wrote %s.", out)

@@ -1,0 +1,1 @@
+"""A fitted model: its file, its predictions and its export."""

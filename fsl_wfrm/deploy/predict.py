@@ -1,0 +1,50 @@
+"""Classifying any number of images in bounded memory."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fsl_wfrm.deploy.model import Predictor
+from fsl_wfrm.episodes.images import UnreadableImage
+from fsl_wfrm.episodes.pixels import Pixels, read_pixels
+
+_TOKENS_PER_BATCH = {"cpu": 2**12, "cuda": 2**14}
+
+
+@dataclass(frozen=True)
+class Prediction:
+    name: str
+    probabilities: NDArray[np.float32]
+    pixels: Pixels
+
+    def best(self, count: int) -> list[tuple[int, float]]:
+        """Class indices and their probabilities, most likely first."""
+        order = np.argsort(-self.probabilities, kind="stable")[:count]
+        return [(int(index), float(self.probabilities[index])) for index in order]
+
+
+def predict(
+    predictor: Predictor, images: Iterable[Any], on_unreadable: Callable[[UnreadableImage], None]
+) -> Iterator[Prediction]:
+    """One prediction for each readable image, in order."""
+    encoder = predictor.encoder
+    batch_size = max(1, _TOKENS_PER_BATCH[encoder.device.type] // encoder.token_count)
+
+    def readable() -> Iterator[tuple[str, Pixels]]:
+        for name, pixels in read_pixels(images, encoder.image_size):
+            if isinstance(pixels, UnreadableImage):
+                on_unreadable(pixels)
+            else:
+                yield name, pixels
+
+    stream = readable()
+    while batch := list(islice(stream, batch_size)):
+        stacked = torch.from_numpy(np.stack([pixels for _, pixels in batch]))
+        rows = predictor.probabilities(stacked).numpy()
+        for (name, pixels), row in zip(batch, rows, strict=True):
+            yield Prediction(name, row, pixels)

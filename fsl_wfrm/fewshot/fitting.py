@@ -1,0 +1,168 @@
+"""From a user's support set to a model, by the loop that `evaluate` uses."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fsl_wfrm import __version__
+from fsl_wfrm.adapters.backbone import load_backbone
+from fsl_wfrm.adapters.hardware import PRECISIONS, choose_device, choose_precision
+from fsl_wfrm.adapters.vit import MAX_IMAGE_SIZE, UNADAPTED, Encoder
+from fsl_wfrm.deploy.model import Model
+from fsl_wfrm.errors import InputError, require_choice, require_integer
+from fsl_wfrm.fewshot.chunks import Chunking
+from fsl_wfrm.fewshot.finetune import Fitted, encode, fine_tune, fit_frozen
+from fsl_wfrm.fewshot.memory import parse_size
+from fsl_wfrm.fewshot.methods import METHODS, Method, choose_method
+from fsl_wfrm.fewshot.review import Estimate, distinct_rows, review
+from fsl_wfrm.fewshot.supportset import SupportSet
+from fsl_wfrm.progress import Meter, OnProgress, ignore_progress
+
+FOLDS = 5
+
+
+@dataclass(frozen=True)
+class FitSettings:
+    """The flags of `fit`, checked before any image is read."""
+
+    method: str
+    backbone: str | os.PathLike[str]
+    image_size: int
+    steps: int | None
+    lr: float | None
+    rho: float | None
+    alpha: float | None
+    seed: int
+    device: str
+    precision: str
+    max_memory: str | int | None
+
+    def __post_init__(self) -> None:
+        require_choice("method", self.method, ["auto", *METHODS])
+        self.configured("wfrm")
+        require_integer("--image-size", self.image_size, 1, MAX_IMAGE_SIZE)
+        require_integer("--seed", self.seed, 0, 2**63 - 1)
+        require_choice("precision", self.precision, ["auto", *PRECISIONS])
+        choose_device(self.device)
+        parse_size(self.max_memory)
+
+    def configured(self, name: str) -> Method:
+        return choose_method(name, steps=self.steps, lr=self.lr, rho=self.rho, alpha=self.alpha)
+
+
+class Fitter:
+    """Reviews a support set with the frozen backbone, then validates or fits a method on it.
+
+    Only fine-tuning runs in the chosen precision. Prototypes and predictions are made in float32,
+    so that a model behaves alike on every machine and in ONNX.
+    """
+
+    def __init__(
+        self, support: SupportSet, settings: FitSettings, progress: OnProgress = ignore_progress
+    ) -> None:
+        self.support, self.settings, self.progress = support, settings, progress
+        self._limit = parse_size(settings.max_memory)
+        self._backbone = load_backbone(settings.backbone)
+        device = choose_device(settings.device)
+        self._precision = choose_precision(settings.precision, device)
+        self._exact = Encoder(self._backbone, settings.image_size, device)
+
+        meter, parts = Meter("encoding", len(support.labels), progress), []
+        with _own_precision(device):
+            for batch in support.pixels.split(64):
+                parts.append(encode(self._exact, batch, max_memory=self._limit))
+                meter.advance(len(batch))
+        self._frozen = torch.cat(parts)
+        self.review = review(support, self._frozen)
+        self.method_name = self.review.choice[0] if settings.method == "auto" else settings.method
+        self.method = settings.configured(self.method_name)
+
+    def validate(self) -> Estimate | None:
+        """Cross-validate the method. Returns None if no class has an image to spare."""
+        if self.method.adapter is None:
+            return self.review.frozen
+        support, folds = self.support, self._folds()
+        passes = sum(int(seen.sum()) for seen, _ in folds) * self.method.schedule.steps
+        meter, correct = Meter("validating", passes, self.progress), 0
+        with _own_precision(self._exact.device):
+            for seen, held_out in folds:
+                # A class whose only image is a copy of a held-out one drops out of this fold.
+                present, labels = support.labels[seen].unique(return_inverse=True)
+                fitted = self._tune(support.pixels[seen], labels, meter)
+                features = encode(
+                    self._exact, support.pixels[held_out], fitted.adaptation, self._limit
+                )
+                guesses = present[fitted.logits(features).argmax(dim=1).cpu()]
+                correct += int((guesses == support.labels[held_out]).sum())
+        return Estimate(correct, sum(len(rows) for _, rows in folds)) if folds else None
+
+    def fit(self) -> Model:
+        support = self.support
+        with _own_precision(self._exact.device):
+            if self.method.adapter is None:
+                fitted = fit_frozen(self.method, self._frozen, support.labels)
+            else:
+                passes = len(support.labels) * self.method.schedule.steps
+                meter = Meter("fine-tuning", passes, self.progress)
+                fitted = self._tune(support.pixels, support.labels, meter)
+            fitted.logits(self._frozen[:1])  # Raises if the last step made anything non-finite.
+        settings = asdict(self.settings)
+        training = {
+            "method": self.method_name,
+            "parts": self.method.describe(),
+            "settings": {key: settings[key] for key in ("steps", "lr", "rho", "alpha", "seed")},
+            "precision": self._precision,
+            "images_per_class": support.counts(),
+            "version": __version__,
+        }
+        return Model(
+            backbone=self._backbone,
+            image_size=int(self.settings.image_size),
+            adaptation=fitted.adaptation.map(Tensor.cpu),
+            readout=fitted.readout.to("cpu"),
+            classes=support.classes,
+            training=json.loads(json.dumps(training, default=lambda number: number.item())),
+        )
+
+    def _tune(self, pixels: Tensor, labels: Tensor, meter: Meter) -> Fitted:
+        exact = encoder = self._exact
+        if PRECISIONS[self._precision] != exact.dtype:
+            encoder = Encoder(
+                self._backbone, exact.image_size, exact.device, PRECISIONS[self._precision]
+            )
+        fitted = fine_tune(
+            encoder,
+            self.method,
+            Chunking.plan(encoder, UNADAPTED, self._limit).map(encoder.embed, pixels),
+            labels,
+            seed=int(self.settings.seed),
+            max_memory=self._limit,
+            on_step=lambda: meter.advance(len(labels)),
+        )
+        if encoder is exact:
+            return fitted
+        features = encode(exact, pixels, fitted.adaptation, self._limit)
+        return replace(fitted, readout=fitted.readout.refitted(features, labels))
+
+    def _folds(self) -> list[tuple[Tensor, Tensor]]:
+        """A mask of the images to learn from, and the rows to score, for each fold."""
+        support = self.support
+        rows = distinct_rows(support)
+        rows = rows[support.labels[rows].bincount()[support.labels[rows]] > 1]
+        # Rows are grouped by class and in no meaningful order within it, so deal them like cards.
+        dealt = (rows[start::FOLDS] for start in range(min(FOLDS, len(rows))))
+        folds = [(~torch.isin(support.identities, support.identities[r]), r) for r in dealt]
+        return [(seen, held_out) for seen, held_out in folds if seen.any()]
+
+
+@contextmanager
+def _own_precision(device: torch.device) -> Iterator[None]:
+    if torch.is_inference_mode_enabled():
+        raise InputError("Fitting needs gradients. Call it outside torch.inference_mode().")
+    with torch.autocast(device.type, enabled=False):
+        yield

@@ -1,0 +1,91 @@
+"""A user's support set, decoded and ready to fit."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fsl_wfrm.deploy.model import Label
+from fsl_wfrm.episodes.images import UnreadableImage
+from fsl_wfrm.episodes.pixels import read_pixels
+from fsl_wfrm.episodes.support import open_support, quoted, report_unreadable, require_two_classes
+from fsl_wfrm.errors import InputError
+from fsl_wfrm.progress import OnProgress, Progress, ignore_progress
+
+
+@dataclass(frozen=True)
+class SupportSet:
+    """Images in an order that depends on their content alone, so that a fit does too."""
+
+    classes: tuple[Label, ...]
+    names: tuple[str, ...]
+    pixels: Tensor
+    """uint8 [B, size, size, 3]"""
+    labels: Tensor
+    """[B] indices into `classes`."""
+    identities: Tensor
+    """[B] numbers, equal for images whose pixels are."""
+
+    @classmethod
+    def read(
+        cls,
+        path: Path,
+        size: int,
+        *,
+        skip_unreadable: bool = False,
+        progress: OnProgress = ignore_progress,
+    ) -> Self:
+        """From class folders, a zip of them, or a list."""
+        with open_support(path) as classes:
+            files = [file for entry in classes for file in entry.files]
+            labels = [entry.name for entry in classes for _ in entry.files]
+            return cls.of(files, labels, size, skip_unreadable=skip_unreadable, progress=progress)
+
+    @classmethod
+    def of(
+        cls,
+        images: Sequence[Any],
+        labels: Sequence[Label],
+        size: int,
+        *,
+        skip_unreadable: bool = False,
+        progress: OnProgress = ignore_progress,
+    ) -> Self:
+        if len(images) != len(labels):
+            raise InputError(f"There are {len(images)} images but {len(labels)} labels.")
+        classes = sorted(set(labels))
+        require_two_classes("The support set", classes)
+        index_of = {label: index for index, label in enumerate(classes)}
+
+        rows, errors = [], []
+        for done, (label, (name, pixels)) in enumerate(
+            zip(labels, read_pixels(images, size), strict=True), start=1
+        ):
+            if isinstance(pixels, UnreadableImage):
+                errors.append(pixels)
+            else:
+                rows.append(
+                    (index_of[label], hashlib.sha256(pixels.data).hexdigest(), name, pixels)
+                )
+            progress(Progress("reading", done, len(images), f"{done}/{len(images)} images"))
+        report_unreadable(errors, skip=skip_unreadable)
+        present = {row[0] for row in rows}
+        if empty := [label for label in classes if index_of[label] not in present]:
+            raise InputError(f"These classes have no readable image: {quoted(empty)}. Remove them.")
+
+        indices, digests, names, arrays = zip(*sorted(rows, key=lambda row: row[:3]), strict=True)
+        return cls(
+            classes=tuple(classes),
+            names=names,
+            pixels=torch.from_numpy(np.stack(arrays)),
+            labels=torch.tensor(indices),
+            identities=torch.from_numpy(np.unique(digests, return_inverse=True)[1]),
+        )
+
+    def counts(self) -> list[int]:
+        return self.labels.bincount().tolist()
