@@ -1,7 +1,8 @@
 PYTHON ?= python3
+OUT ?= runs/gpu-check
 BIN := .venv/bin
 
-.PHONY: demo test lint format learn2learn
+.PHONY: demo test lint format learn2learn gpu-check
 
 demo: .venv/.installed
 	$(BIN)/fsl-wfrm demo
@@ -18,6 +19,10 @@ lint: .venv/.installed-dev
 format: .venv/.installed-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+# Uses $(PYTHON)'s own packages and local files, since GPU machines often have no network.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check --backbone '$(BACKBONE)' --data '$(DATA)' --out '$(OUT)'
 
 learn2learn: .venv/.learn2learn
 

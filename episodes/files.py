@@ -33,7 +33,7 @@ class File:
     @classmethod
     def at(cls, path: Path) -> "File":
         size = 0
-        with suppress(OSError):  # Reading it will say what is wrong.
+        with suppress(OSError, ValueError):  # Reading it will say what is wrong.
             size = path.stat().st_size
         return cls(str(path), partial(_fetch, path), size)
 

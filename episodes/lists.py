@@ -68,7 +68,8 @@ class _Table:
                     raise self._error(line, f"has no {what}. Fill it in, or remove the row")
             if "\n" in cells[label] or "\r" in cells[label]:
                 raise self._error(line, "ends a label of several lines. Check the quotes above it")
-            entries.append((File.at(self._locate(cells[where])), composed(cells[label])))
+            name = " ".join(composed(cells[label]).split())  # Spaces of every kind look alike.
+            entries.append((File.at(self._locate(cells[where])), name))
 
         spellings: dict[str, str] = {}
         for name in dict.fromkeys(name for _, name in entries):
@@ -111,7 +112,7 @@ class _Table:
         )
         try:
             for cells in reader:
-                stripped = [cell.strip().strip("\ufeff\u200b\x1a") for cell in cells]
+                stripped = [cell.strip().strip("\ufeff\u200b\x1a\0") for cell in cells]
                 if any(stripped):
                     yield reader.line_num, stripped
         except csv.Error as error:
@@ -142,7 +143,7 @@ class _Table:
         home = str(Path.home()) if cell.startswith("~/") else "~"
         paths = [
             self.path.parent / (home + name[1:] if name.startswith("~") else name)
-            for name in dict.fromkeys(spellings)
+            for name in dict.fromkeys(os.fsdecode(spelling.encode()) for spelling in spellings)
         ]
         return next(filter(_is_file, paths), paths[0])
 

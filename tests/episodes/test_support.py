@@ -94,6 +94,7 @@ LISTS = {
     "other columns": "id,label,notes,path\n" + rows("1,{label},,{path}\n"),
     "comments": "# export\npath,label\n" + rows("{path},{label}\n# done\npath,label\n"),
     "decomposed": unicodedata.normalize("NFD", rows()),
+    "no-break spaces": rows().replace(",crème brûlée", ",crème\xa0brûlée\xa0"),
     "UTF-16": rows("{path}\t{label}\r\n").encode("utf-16"),
     "Windows-1252": rows().encode("cp1252"),
 }
@@ -106,7 +107,11 @@ def test_a_list_equals_its_folder(kind, clean, tmp_path):
     assert content(tmp_path / "list.csv") == clean
 
 
-labels = st.text("abé1 ,;|\"'#=", min_size=1, max_size=6).map(str.strip).filter(bool)
+labels = (
+    st.text("abé1 ,;|\"'#=", min_size=1, max_size=6)
+    .map(lambda text: " ".join(text.split()))
+    .filter(bool)
+)
 
 
 @given(st.lists(labels, min_size=1, max_size=5), st.sampled_from(",;\t"), st.booleans())

@@ -1,0 +1,32 @@
+"""The paired change in accuracy between two runs that differ in precision alone."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from fsl_wfrm.results import load_run
+from fsl_wfrm.results.statistics import mean_and_ci95
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("fp32", type=Path)
+    parser.add_argument("bf16", type=Path)
+    options = parser.parse_args()
+    exact, fast = load_run(options.fp32), load_run(options.bf16)
+    differences = exact.manifest.differences(fast.manifest)
+    if [difference.split()[0] for difference in differences] != ["precision"]:
+        sys.exit(f"The runs must differ in precision alone, not in: {differences}")
+    for row in exact.summary():
+        before, after = (run.accuracies(row["dataset"], row["method"]) for run in (exact, fast))
+        changes = [after[index] - before[index] for index in before if index in after]
+        if len(changes) > 1:
+            mean, half_width = mean_and_ci95(changes)
+            print(
+                f"{row['dataset']} {row['method']}: {mean:+.2f} ± {half_width:.2f} points over "
+                f"{len(changes)} episodes, from {row['accuracy']:.2f}"
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""The benchmarks measure what they say. No test here depends on a time."""
+
+import json
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks import speed
+from benchmarks.contenders import Plain, timm_model
+from fsl_wfrm.adapters.architecture import Conventions
+from fsl_wfrm.adapters.backbone import Backbone, load_backbone
+from fsl_wfrm.adapters.kernels import Kernels, plain_attention
+from fsl_wfrm.adapters.vit import Encoder
+from fsl_wfrm.fewshot.finetune import Tuner
+from fsl_wfrm.fewshot.methods import METHODS
+from tests.helpers import tiny_vit
+
+LABELS = torch.arange(8) % 3
+IMAGES = torch.randn(8, 3, 48, 48, generator=torch.Generator().manual_seed(0))
+
+
+def test_the_plain_loop_takes_the_same_steps_as_ours(tiny_backbone):
+    backbone = load_backbone(tiny_backbone)
+    encoder = Encoder(backbone, 48)
+    ours = Tuner(encoder, METHODS["wfrm"], encoder.embed(IMAGES), LABELS, seed=0)
+    plain = Plain(timm_model(backbone, 48, "cpu"), ours, IMAGES, LABELS)
+    for _ in range(5):
+        torch.testing.assert_close(ours.step(), plain.step())
+
+
+def test_the_count_of_operations_matches_pytorchs():
+    backbone = Backbone("tiny", tiny_vit(depth=12, embed_dim=64), Conventions())
+    encoder = Encoder(backbone, 48, kernels=Kernels(attention=plain_attention))
+    tuner = Tuner(encoder, METHODS["wfrm"], encoder.embed(IMAGES), LABELS, seed=0)
+    with FlopCounterMode(display=False) as counter:
+        encoder.features(tuner.tokens, tuner.adapter()).sum().backward()
+    assert 8 * speed.step_flops(encoder, 3) == pytest.approx(counter.get_total_flops(), rel=0.02)
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_the_quick_report(fits, tiny_backbone, capsys, monkeypatch):
+    if not fits:
+        monkeypatch.setattr(speed, "spare_bytes", lambda *_: 1000)
+    speed.main(["--quick", "--json", "--backbone", str(tiny_backbone), "--image-size", "32"])
+    report = json.loads(capsys.readouterr().out)
+    times = report["seconds_per_step"]
+    assert (report["support_images"], report["precision"][-2:] in ("16", "32")) == (25, True)
+    assert report["ceiling_share"] > 0
+    for rival in ("plain", "peft"):
+        assert report[f"speedup_vs_{rival}"] == (times[rival] / times["ours"] if fits else None)
+    assert ("plain does not fit in memory" in str(report["notes"])) != fits
