@@ -4,11 +4,13 @@ import os
 import threading
 import unicodedata
 import zipfile
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
+from typing import IO
 
 from fsl_wfrm.episodes.images import SUFFIXES, UnreadableImage, starts_like_an_image
 from fsl_wfrm.errors import InputError, first_line
@@ -26,22 +28,20 @@ _UTF8_FLAG = 0x800
 class File:
     name: str
     """How messages and results refer to it."""
-    fetch: Callable[[int], bytes]
-    """Its first so many bytes."""
-    size: int = 0
+    open: Callable[[], AbstractContextManager[IO[bytes]]]
+    size: Callable[[], int]
 
     @classmethod
     def at(cls, path: Path) -> "File":
-        size = 0
-        with suppress(OSError, ValueError):  # Reading it will say what is wrong.
-            size = path.stat().st_size
-        return cls(str(path), partial(_fetch, path), size)
+        return cls(str(path), lambda: path.open("rb"), lambda: path.stat().st_size)
 
     def read(self) -> bytes:
-        if self.size > MAX_FILE_BYTES:
-            raise UnreadableImage(self.name, f"it is larger than {MAX_FILE_BYTES // 10**6} MB")
+        """An image's bytes."""
         try:
-            return self.fetch(self.size or MAX_FILE_BYTES)
+            if self.size() > MAX_FILE_BYTES:
+                raise ValueError(f"it is larger than {MAX_FILE_BYTES // 10**6} MB")
+            with self.open() as stream:
+                return stream.read(self.size() or MAX_FILE_BYTES)
         except Exception as error:  # zipfile passes on the errors of every decompressor.
             reason = getattr(error, "strerror", None) or first_line(error)
             raise UnreadableImage(self.name, reason) from error
@@ -50,73 +50,64 @@ class File:
         """Whether it claims to be an image, by its extension or else by its first bytes."""
         if PurePosixPath(self.name).suffix.lower() in SUFFIXES:
             return True
-        with suppress(Exception):
-            return starts_like_an_image(self.fetch(16))
+        with suppress(Exception), self.open() as stream:
+            return starts_like_an_image(stream.read(16))
         return False
 
 
-@dataclass
-class Folder:
-    """Entries are keyed by their names in Unicode's composed form, whichever system wrote them."""
+class Folder(ABC):
+    """Entries are sorted, and named in Unicode's composed form whichever system wrote them."""
 
     name: str
-    folders: dict[str, "Folder"] = field(default_factory=dict)
-    files: dict[str, File] = field(default_factory=dict)
 
-    def subfolders(self) -> list[tuple[str, "Folder"]]:
-        return sorted(self.folders.items())
+    @abstractmethod
+    def folders(self) -> dict[str, "Folder"]: ...
 
-    def own_images(self) -> list[File]:
-        return [file for _, file in sorted(self.files.items()) if file.is_image()]
+    @abstractmethod
+    def files(self) -> Iterator[tuple[str, File]]: ...
 
-    def images(self) -> list[File]:
-        """Every image at any depth, in sorted order."""
-        below = [file for _, folder in self.subfolders() for file in folder.images()]
-        return self.own_images() + below
+    @abstractmethod
+    def folder(self, path: str) -> "Folder | None":
+        """The folder at a relative path, found without listing anything."""
+
+    @abstractmethod
+    def file(self, path: str) -> File | None: ...
+
+    @property
+    def own_name(self) -> str:
+        return Path(self.name).absolute().name
+
+    def own_images(self) -> Iterator[File]:
+        return (file for _, file in self.files() if file.is_image())
+
+    def images(self) -> Iterator[File]:
+        """Every image at any depth."""
+        yield from self.own_images()
+        for folder in self.folders().values():
+            yield from folder.images()
 
 
-@contextmanager
-def open_tree(path: Path) -> Iterator[Folder]:
-    """List a folder or a zip archive. An archive is read in place, never unpacked."""
+def open_folder(path: Path) -> Folder:
+    """A folder, or a zip archive, which is read in place and closes with the last of its files."""
     if path.is_dir():
-        yield _list_folder(path, ancestors=frozenset())
-        return
-    with _open_archive(path) as archive:
-        yield _list_archive(path, archive)
+        return _OnDisk(path, ancestors=frozenset())
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Check the path.")
+    try:
+        archive = zipfile.ZipFile(path)
+    except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
+        raise InputError(
+            f"{path} is not a folder, a whole zip archive or a .csv or .tsv list. Unpack it, or "
+            "download it again."
+        ) from error
+    return _list_archive(path, archive)
 
 
 def find_images(path: Path) -> Iterator[File]:
-    """A file itself, or the images below a folder or in a zip. Lists one folder at a time."""
-    if path.is_dir():
-        yield from _walk(path, ancestors=frozenset())
-    elif path.suffix.lower() == ".zip" or not path.exists():
-        # The files may be read after this ends, so the archive closes with the last of them.
-        yield from _list_archive(path, _open_archive(path)).images()
-    else:
-        yield File.at(path)
-
-
-def _walk(path: Path, ancestors: frozenset[Path]) -> Iterator[File]:
-    ancestors, folders = ancestors | {path.resolve()}, []
-    for child in _children(path, ancestors):
-        if child.is_dir():
-            folders.append(child)
-        elif (file := File.at(child)).is_image():
-            yield file
-    for folder in folders:
-        yield from _walk(folder, ancestors)
-
-
-def _children(path: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
-    """Sorted entries. Broken links count, but not pipes, devices or links that lead back up."""
-    with os.scandir(path) as entries:
-        names = sorted((entry.name for entry in entries if not is_junk(entry.name)), key=composed)
-    for child in map(path.joinpath, names):
-        if child.is_dir():
-            if child.resolve() not in ancestors:
-                yield child
-        elif child.is_file() or not child.exists():
-            yield child
+    """A file itself, or the images below a folder or in a zip."""
+    if path.is_dir() or path.suffix.lower() == ".zip" or not path.exists():
+        return open_folder(path).images()
+    return iter([File.at(path)])
 
 
 def is_junk(name: str) -> bool:
@@ -129,34 +120,60 @@ def composed(name: str) -> str:
     return unicodedata.normalize("NFC", printable)
 
 
-def _list_folder(path: Path, ancestors: frozenset[Path]) -> Folder:
-    folder, ancestors = Folder(str(path)), ancestors | {path.resolve()}
-    for child in _children(path, ancestors):
-        name = composed(child.name)
-        if name in folder.files or name in folder.folders:
-            raise _twice(str(path), name)
-        if child.is_dir():
-            folder.folders[name] = _list_folder(child, ancestors)
-        else:
-            folder.files[name] = File.at(child)
-    return folder
+class _OnDisk(Folder):
+    """Listed afresh each time, so that a million files are never all in memory."""
+
+    def __init__(self, path: Path, ancestors: frozenset[Path]) -> None:
+        self.name, self._path, self._ancestors = str(path), path, ancestors | {path.resolve()}
+
+    def folders(self) -> dict[str, Folder]:
+        found: dict[str, Folder] = {}
+        for name in self._names(lambda entry: entry.is_dir()):
+            if composed(name) in found:
+                raise _twice(self.name, composed(name))
+            if (self._path / name).resolve() not in self._ancestors:  # A link may lead back up.
+                found[composed(name)] = _OnDisk(self._path / name, self._ancestors)
+        return found
+
+    def files(self) -> Iterator[tuple[str, File]]:
+        # Broken links count, so that they are reported, but pipes and devices do not.
+        names = self._names(lambda entry: entry.is_file() or not Path(entry.path).exists())
+        return ((composed(name), File.at(self._path / name)) for name in names)
+
+    def folder(self, path: str) -> Folder | None:
+        return _OnDisk(self._path / path, self._ancestors) if (self._path / path).is_dir() else None
+
+    def file(self, path: str) -> File | None:
+        return File.at(self._path / path) if (self._path / path).is_file() else None
+
+    def _names(self, wanted: Callable[[os.DirEntry[str]], bool]) -> list[str]:
+        with os.scandir(self._path) as entries:
+            return sorted(
+                (e.name for e in entries if not is_junk(e.name) and wanted(e)), key=composed
+            )
 
 
-def _fetch(path: Path, count: int) -> bytes:
-    with path.open("rb") as stream:
-        return stream.read(count)
+class _InArchive(Folder):
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.inner_folders: dict[str, _InArchive] = {}
+        self.inner_files: dict[str, File] = {}
 
+    def folders(self) -> dict[str, Folder]:
+        return dict(sorted(self.inner_folders.items()))
 
-def _open_archive(path: Path) -> zipfile.ZipFile:
-    if not path.exists():
-        raise InputError(f"{path} does not exist. Check the path.")
-    try:
-        return zipfile.ZipFile(path)
-    except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
-        raise InputError(
-            f"{path} is not a folder, a whole zip archive or a .csv or .tsv list. Unpack it, or "
-            "download it again."
-        ) from error
+    def files(self) -> Iterator[tuple[str, File]]:
+        return iter(sorted(self.inner_files.items()))
+
+    def folder(self, path: str) -> "_InArchive | None":
+        first, _, rest = composed(path).partition("/")
+        inner = self.inner_folders.get(first) if first else self
+        return inner.folder(rest) if inner and rest else inner
+
+    def file(self, path: str) -> File | None:
+        parent, _, leaf = composed(path).rpartition("/")
+        folder = self.folder(parent)
+        return folder.inner_files.get(leaf) if folder else None
 
 
 def _list_archive(path: Path, archive: zipfile.ZipFile) -> Folder:
@@ -170,11 +187,12 @@ def _list_archive(path: Path, archive: zipfile.ZipFile) -> Folder:
     if any(member.flag_bits & 1 for member in members):
         raise InputError(f"{path} needs a password. Unpack it and give the folder.")
 
-    root, lock = Folder(str(path)), threading.Lock()
+    root, lock = _InArchive(str(path)), threading.RLock()
 
-    def fetch(member: zipfile.ZipInfo, count: int) -> bytes:
+    @contextmanager
+    def open_member(member: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
         with lock, archive.open(member) as stream:  # Threads would share one file position.
-            return stream.read(count)
+            yield stream
 
     for member in members:
         name = member.filename
@@ -187,12 +205,15 @@ def _list_archive(path: Path, archive: zipfile.ZipFile) -> Folder:
             continue
         folder = root
         for part in parents:
-            folder = folder.folders.setdefault(part, Folder(f"{folder.name}/{part}"))
-        if leaf in folder.files:
+            folder = folder.inner_folders.setdefault(part, _InArchive(f"{folder.name}/{part}"))
+        if leaf in folder.inner_files:
             raise _twice(folder.name, leaf)
         if leaf and not is_junk(leaf):
-            fetcher = partial(fetch, member)
-            folder.files[leaf] = File(f"{folder.name}/{leaf}", fetcher, member.file_size)
+            folder.inner_files[leaf] = File(
+                f"{folder.name}/{leaf}",
+                partial(open_member, member),
+                partial(int, member.file_size),
+            )
     return root
 
 

@@ -57,14 +57,17 @@ class UnreadableImage(InputError):
         return f"{self.name} cannot be read: {self.reason}."
 
 
-def decode(data: bytes, name: str) -> Image.Image:
-    """An upright RGB image. The content decides the format, not the name."""
+def decode(data: bytes, name: str, *, verbatim: bool = False) -> Image.Image:
+    """An upright RGB image, or with `verbatim` the pixels and mode that the file holds.
+
+    The content decides the format, not the name.
+    """
     try:
         image = Image.open(io.BytesIO(data), formats=_formats())
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         image.load()
-        return to_rgb(image)
+        return image if verbatim else to_rgb(image)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         reason = f"it has more than {MAX_PIXELS // 10**6} megapixels, so shrink it"
         raise UnreadableImage(name, reason) from error
@@ -108,6 +111,20 @@ def to_rgb(image: Image.Image) -> Image.Image:
 def squash(image: Image.Image, size: int) -> NDArray[np.uint8]:
     """[size, size, 3]: the whole of an RGB image, resized by antialiased bicubic interpolation."""
     return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC))
+
+
+def paper_pixels(image: Image.Image, size: int) -> NDArray[np.float32]:
+    """[3, size, size], as eTT and WFRM make it: squashed a little larger, then cropped.
+
+    Values run from −1 to 1, and the overshoot of bicubic interpolation is neither clipped nor
+    rounded, so each channel is resized in floating point.
+    """
+    larger = 92 if size == 84 else round(size * 256 / 224)
+    bands = [
+        b.convert("F").resize((larger, larger), Image.Resampling.BICUBIC) for b in image.split()
+    ]
+    crop = slice((larger - size) // 2, (larger - size) // 2 + size)
+    return np.array(bands, np.float32)[:, crop, crop] / np.float32(127.5) - np.float32(1)
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:

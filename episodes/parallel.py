@@ -1,26 +1,40 @@
-"""Working ahead on other threads, in order and in bounded memory."""
+"""Working ahead on other cores, in order and in bounded memory."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from functools import cache
 from typing import TypeVar
+
+import loky
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
-def thread_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, 16)
+@cache
+def core_count() -> int:
+    """The cores that this process may use, within any container's quota."""
+    return int(loky.cpu_count())
 
 
 def map_ahead(
-    function: Callable[[T], R], items: Iterable[T], ahead: int | None = None
+    function: Callable[[T], R],
+    items: Iterable[T],
+    ahead: int | None = None,
+    *,
+    processes: bool = False,
 ) -> Generator[R, None, None]:
-    """Like `map`, with up to `ahead` results under way. Pillow releases the GIL as it decodes."""
-    ahead = ahead or 2 * thread_count()
-    pool = ThreadPoolExecutor(min(ahead, thread_count()))
+    """Like `map`, with up to `ahead` results under way.
+
+    Threads start at once, and Pillow releases the GIL as it decodes. Processes are for millions of
+    small images, where Python itself is the cost; loky's need no `__main__` guard in a script.
+    """
+    workers = core_count() if processes else min(core_count(), ahead or 16)
+    ahead = ahead or 2 * workers
+    pool: Executor = ThreadPoolExecutor(workers)
+    if processes:  # Idle workers leave by themselves, should this process be killed.
+        pool = loky.ProcessPoolExecutor(workers, timeout=20)
     pending: deque[Future[R]] = deque()
     try:
         for item in items:
@@ -30,4 +44,6 @@ def map_ahead(
         while pending:
             yield pending.popleft().result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        for future in pending:
+            future.cancel()
+        pool.shutdown()

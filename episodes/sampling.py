@@ -4,22 +4,22 @@ import hashlib
 import json
 import logging
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from fsl_wfrm.episodes.spec import SPLITS, split_name
+from fsl_wfrm.episodes.draws import Buffer, Disjoint, Uniform, subset
+from fsl_wfrm.episodes.pools import class_pools
+from fsl_wfrm.episodes.sizes import MAX_QUERY, MAX_WAY, MIN_WAY, query_size, support_shots
+from fsl_wfrm.episodes.spec import split_name
 from fsl_wfrm.episodes.store import Store
-from fsl_wfrm.errors import InputError, require_integer
+from fsl_wfrm.errors import InputError, require_choice, require_integer
 
 logger = logging.getLogger(__name__)
 
-MIN_WAY = 5
-MAX_WAY = 50
-MAX_QUERY = 10
-MAX_SUPPORT = 500
-MAX_BUDGET_PER_CLASS = 100
+PROTOCOLS = {"standard": (None, None), "varying-way-5-shot": (None, 5), "5-way-1-shot": (5, 1)}
+"""The way and the shot that each fixes."""
+IMAGE_SAMPLINGS = {"uniform": Uniform, "buffer": Buffer}
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,8 @@ class Episode:
 class Sampler:
     """Draws episodes from one split of a store. Each is fixed by the seed, the data and its index.
 
-    Whichever of `way`, `shot` and `query` is None follows Meta-Dataset's rule. An episode stays
-    within one superclass, where the store has them, unless `flat` is set.
+    Whichever of `way`, `shot` and `query` is left open follows Meta-Dataset's rule. An episode
+    keeps to the store's hierarchy of classes, if it has one, unless `flat` is set.
     """
 
     def __init__(
@@ -59,45 +59,97 @@ class Sampler:
         store: Store,
         *,
         split: str = "test",
+        protocol: str = "standard",
         way: int | None = None,
         shot: int | None = None,
         query: int | None = None,
         flat: bool = False,
+        image_sampling: str = "uniform",
+        disjoint: bool = False,
         seed: int = 0,
     ) -> None:
         require_integer("--seed", seed, 0)
+        require_choice("protocol", protocol, PROTOCOLS)
+        require_choice("image sampling", image_sampling, IMAGE_SAMPLINGS)
         for flag, value, minimum in (("--way", way, 2), ("--shot", shot, 1), ("--query", query, 1)):
             if value is not None:
                 require_integer(flag, value, minimum)
-        self._spec, self._split = store.spec, split_name(split)
+        if protocol != "standard":
+            if way or shot:
+                raise InputError(
+                    f"--protocol {protocol} sets the way and the shot. Leave them out."
+                )
+            way, shot = PROTOCOLS[protocol]
+        if disjoint and image_sampling != "uniform":
+            raise InputError(
+                "--disjoint chooses images in its own way. Leave out --image-sampling."
+            )
+
+        self._spec, split = store.spec, split_name(split)
         self._way, self._shot, self._query = way, shot, query
-        self._pools = self._class_pools(flat)
+        # The 1-shot protocol keeps the standard rule for queries, though more would fit.
+        self._queries_take_half = shot is None or protocol == "5-way-1-shot"
+        self._takes_whole_pools = way is None and not flat and bool(self._spec.graph.get(split))
+        self._pools = class_pools(self._spec, split, way, flat)
+        self._sizes = [entry.size for entry in self._spec.classes]
         self._require_enough_images()
+        self._images = (Disjoint if disjoint else IMAGE_SAMPLINGS[image_sampling])(self._sizes)
+        self._drawn = 0
         # Class names identify the dataset, so neither a file's name nor its other splits matter.
-        names = [self._spec.classes[index].name for index in self._spec.class_ids(self._split)]
+        names = [self._spec.classes[index].name for index in self._spec.class_ids(split)]
         self._key = hashlib.sha256(json.dumps([int(seed), names]).encode())
 
     def episode(self, index: int) -> Episode:
         """Episode `index`, counting from 0."""
+        require_integer("An episode's index", index, 0)
+        episode = self._draw(index) if type(self._images) is Uniform else self._replay(index)
+        if episode is None:
+            raise InputError(f'"{self._spec.name}" has only {self._drawn} disjoint episodes.')
+        return episode
+
+    def count(self, wanted: int) -> int:
+        """How many of the first `wanted` episodes exist: all, unless disjoint ones run out."""
+        require_integer("--episodes", wanted, 1)
+        if not isinstance(self._images, Disjoint) or self._replay(wanted - 1):
+            return wanted
+        if self._drawn < 2:
+            raise InputError(
+                f'"{self._spec.name}" runs out of images after {self._drawn} disjoint episode(s). '
+                "Make them smaller with --way, --shot and --query."
+            )
+        logger.warning(
+            '"%s" has images for only %d disjoint episodes.', self._spec.name, self._drawn
+        )
+        return self._drawn
+
+    def _replay(self, index: int) -> Episode | None:
+        """Where images depend on earlier episodes, draw those first. It takes only indices."""
+        if index < self._drawn:
+            self._images, self._drawn = type(self._images)(self._sizes), 0
+        while episode := self._draw(self._drawn):
+            self._drawn += 1
+            if episode.index == index:
+                break
+        return episode
+
+    def _draw(self, index: int) -> Episode | None:
         # NumPy promises never to change RandomState's streams. It makes no such promise for
         # Generator, and published episodes must stay the same.
         random = np.random.RandomState(np.frombuffer(self._digest("episode", index), "<u4"))
-        pool = self._pools[random.randint(len(self._pools))]
-        way = self._way or random.randint(MIN_WAY, min(MAX_WAY, len(pool)) + 1)
-        class_ids = [pool[position] for position in _subset(random, len(pool), way)]
-        sizes = [self._spec.classes[class_id].size for class_id in class_ids]
-
+        class_ids = self._choose_classes(random)
+        if not class_ids:
+            return None
+        query = self._query_size([self._sizes[class_id] for class_id in class_ids])
+        shots = [self._shot or 0] * len(class_ids)
         if self._shot is None:
-            query = self._query or query_size(sizes)
-            beta, alphas = random.uniform(), random.uniform(-math.log(2), math.log(2), way)
-            shots = support_shots(sizes, query, beta, alphas.tolist())
-        else:
-            query = self._query or min(MAX_QUERY, min(sizes) - self._shot)
-            shots = [self._shot] * way
+            beta, alphas = random.uniform(), random.uniform(-math.log(2), math.log(2), len(shots))
+            available = list(map(self._images.available, class_ids))
+            shots = support_shots(available, query, beta, alphas.tolist())
 
         support_images, query_images = [], []
-        for class_id, size, shot in zip(class_ids, sizes, shots, strict=True):
-            drawn = [self._spec.starts[class_id] + i for i in _subset(random, size, shot + query)]
+        for class_id, shot in zip(class_ids, shots, strict=True):
+            start = self._spec.starts[class_id]
+            drawn = [start + i for i in self._images.draw(random, class_id, shot + query)]
             support_images += drawn[:shot]
             query_images += drawn[shot:]
         return Episode(
@@ -109,51 +161,39 @@ class Sampler:
             query_images=tuple(query_images),
         )
 
+    def _choose_classes(self, random: np.random.RandomState) -> list[int]:
+        pools = self._pools
+        if isinstance(self._images, Disjoint):
+            pools = [list(filter(self._has_images_left, pool)) for pool in pools]
+            pools = [pool for pool in pools if len(pool) >= (self._way or MIN_WAY)]
+            if not pools:
+                return []
+        pool = pools[random.randint(len(pools))]
+        if not self._takes_whole_pools:
+            way = self._way or random.randint(MIN_WAY, min(MAX_WAY, len(pool)) + 1)
+        elif len(pool) > MAX_WAY:
+            way = MAX_WAY
+        else:
+            return pool
+        return [pool[position] for position in subset(random, len(pool), way)]
+
+    def _query_size(self, sizes: list[int]) -> int:
+        if self._queries_take_half:
+            return self._query or query_size(sizes)
+        return self._query or min(MAX_QUERY, min(sizes) - (self._shot or 0))
+
+    def _has_images_left(self, class_id: int) -> bool:
+        needed = (self._shot or 1) + self._query_size([self._sizes[class_id]])
+        return self._images.available(class_id) >= needed
+
     def learning_seed(self, index: int) -> int:
         """The seed for whatever a method initialises at random in episode `index`."""
         return int.from_bytes(self._digest("learning", index)[:7], "little")
 
     def _digest(self, purpose: str, index: int) -> bytes:
-        require_integer("An episode's index", index, 0)
         digest = self._key.copy()
         digest.update(f"{purpose} {index}".encode())
         return digest.digest()
-
-    def _class_pools(self, flat: bool) -> list[list[int]]:
-        """An episode picks one of these uniformly, then its classes from within it."""
-        spec, split, way = self._spec, self._split, self._way
-        class_ids = spec.class_ids(split)
-        if not class_ids:
-            present = ", ".join(name for name in SPLITS if spec.class_ids(name))
-            raise InputError(f'"{spec.name}" has no {split} split. Choose --split from: {present}.')
-        if len(class_ids) < (way or MIN_WAY):
-            need = f"--way {way} was requested. Lower --way"
-            if way is None:
-                need = f"Meta-Dataset's sampler needs {MIN_WAY}. Give a smaller --way"
-            raise InputError(
-                f'The {split} split of "{spec.name}" has {len(class_ids)} classes, but {need}.'
-            )
-        groups = {} if flat else spec.groups(split)
-        if not groups:
-            return [class_ids]
-
-        small = [name for name, members in groups.items() if len(members) < (way or MIN_WAY)]
-        if small and way is None:
-            raise InputError(
-                f'Superclass "{small[0]}" has {len(groups[small[0]])} classes, but Meta-Dataset\'s '
-                f"sampler needs {MIN_WAY}. Give a smaller --way, or --flat."
-            )
-        if len(small) == len(groups):
-            raise InputError(
-                f'No superclass of "{spec.name}" has {way} classes; the largest has '
-                f"{max(map(len, groups.values()))}. Lower --way, or mix them with --flat."
-            )
-        if small:
-            logger.warning(
-                '%d of the %d superclasses of "%s" have fewer than %d classes and are left out.',
-                *(len(small), len(groups), spec.name, way),
-            )
-        return [members for name, members in groups.items() if name not in small]
 
     def _require_enough_images(self) -> None:
         """Fail now, rather than hours later when the class is first drawn."""
@@ -167,32 +207,3 @@ class Sampler:
                 f'Class "{smallest.name}" of "{self._spec.name}" has {smallest.size} images, but '
                 f"{shot} shots and {query} queries need {shot + query}. Add images{remedy}."
             )
-
-
-def query_size(sizes: Sequence[int]) -> int:
-    return min(MAX_QUERY, min(sizes) // 2)
-
-
-def support_shots(
-    sizes: Sequence[int], query: int, beta: float, alphas: Sequence[float]
-) -> list[int]:
-    """Shots per class: a budget set by `beta`, shared out by class size times exp(alpha)."""
-    remaining = [size - query for size in sizes]
-    wanted = sum(int(beta * min(MAX_BUDGET_PER_CLASS, left)) + 1 for left in remaining)
-    spare = max(0, min(MAX_SUPPORT, wanted) - len(sizes))
-    weights = [size * math.exp(alpha) for size, alpha in zip(sizes, alphas, strict=True)]
-    total = math.fsum(weights)
-    return [
-        min(int(weight / total * spare) + 1, left)
-        for weight, left in zip(weights, remaining, strict=True)
-    ]
-
-
-def _subset(random: np.random.RandomState, size: int, count: int) -> list[int]:
-    """The first `count` of a shuffle of range(size), without shuffling a class of 300,000."""
-    moved: dict[int, int] = {}
-    drawn = []
-    for position, other in enumerate(random.randint(np.arange(count), size, dtype=np.int64)):
-        drawn.append(moved.get(int(other), int(other)))
-        moved[int(other)] = moved.get(position, position)
-    return drawn

@@ -1,6 +1,6 @@
 """What a dataset holds, apart from its pixels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
 
@@ -33,6 +33,10 @@ class DatasetSpec:
     classes: tuple[ClassSpec, ...]
     partial: bool = False
     """Whether this is an incomplete copy of a standard dataset."""
+    official: bool = False
+    """Whether it follows Meta-Dataset's conventions, which include ignoring EXIF rotation."""
+    graph: dict[str, dict[str, list[str]]] = field(default_factory=dict)
+    """For each split, the children of each inner node of its class hierarchy, as in ImageNet."""
 
     @cached_property
     def starts(self) -> tuple[int, ...]:
@@ -49,3 +53,16 @@ class DatasetSpec:
             if (group := self.classes[index].group) is not None:
                 groups.setdefault(group, []).append(index)
         return groups
+
+    def nodes(self, split: str) -> dict[str, list[int]]:
+        """The distinct class ids below each inner node of the graph, by the node's name."""
+        children = self.graph.get(split, {})
+        below = {self.classes[index].name: {index} for index in self.class_ids(split)}
+
+        def leaves(node: str) -> set[int]:
+            if node not in below:
+                below[node] = set()  # So that a cycle ends.
+                below[node] = set().union(*map(leaves, children.get(node, ())))
+            return below[node]
+
+        return {node: sorted(leaves(node)) for node in sorted(children)}

@@ -1,18 +1,13 @@
-"""One HDF5 file per dataset. docs/formats.md describes the layout."""
+"""Reading a store: one HDF5 file per dataset. docs/formats.md describes the layout."""
 
-import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import Self
 
 import h5py
-import numpy as np
 from PIL import Image
 
-from fsl_wfrm.atomic import replacing
 from fsl_wfrm.episodes.images import decode
 from fsl_wfrm.episodes.spec import ClassSpec, DatasetSpec
 from fsl_wfrm.errors import InputError, first_line, require_format
@@ -21,8 +16,6 @@ FORMAT = "fsl-wfrm-store"
 FORMAT_VERSION = 1
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
-_CHUNK_BYTES = 2**16
-_WRITE_BYTES = 2**23
 
 
 class Store:
@@ -59,7 +52,7 @@ class Store:
         self.fingerprint = _text(attributes["fingerprint"])
         header = json.loads(self._file["spec"][:].tobytes())
         classes = tuple(ClassSpec(**entry) for entry in header["classes"])
-        self.spec = DatasetSpec(header["name"], classes, header["partial"])
+        self.spec = DatasetSpec(**header | {"classes": classes})
         self._images, self._offsets = self._file["images"], self._file["offsets"]
         if len(self._offsets) != len(self) + 1 or self._offsets[-1] != len(self._images):
             raise ValueError("its index does not match its images")
@@ -84,8 +77,9 @@ class Store:
             raise self._damaged(error) from error
 
     def image(self, index: int) -> Image.Image:
-        """One image, upright and in RGB."""
-        return decode(self.read(index), f"Image {index} of {self.path}")
+        """One image, in RGB."""
+        name = f"Image {index} of {self.path}"
+        return decode(self.read(index), name, verbatim=self.spec.official).convert("RGB")
 
     def close(self) -> None:
         self._file.close()
@@ -121,56 +115,5 @@ def is_hdf5(path: Path) -> bool:
         return file.read(len(_SIGNATURE)) == _SIGNATURE
 
 
-def write_store(path: Path, spec: DatasetSpec, images: Iterable[bytes]) -> None:
-    """Stream encoded images, in the order of `spec`, into a store that appears only when whole."""
-    classes = [asdict(entry) for entry in spec.classes]
-    digest = hashlib.sha256(json.dumps(classes, sort_keys=True).encode())
-    header = json.dumps({"name": spec.name, "partial": spec.partial, "classes": classes}).encode()
-
-    # Format 1.10 checksums HDF5's own records; Fletcher-32 covers the data.
-    with (
-        replacing(path) as temporary,
-        h5py.File(temporary, "w", libver=("v110", "v110"), locking=False) as file,
-    ):
-        data = _growing(file, "images", np.dtype(np.uint8))
-        offsets = _growing(file, "offsets", np.dtype(np.int64))
-        _append(offsets, np.zeros(1, np.int64))
-        for batch in _batches(images):
-            for image in batch:
-                digest.update(len(image).to_bytes(8, "little") + image)
-            _append(offsets, len(data) + np.cumsum([len(image) for image in batch]))
-            _append(data, np.frombuffer(b"".join(batch), np.uint8))
-        if len(offsets) - 1 != spec.starts[-1]:
-            raise ValueError(f"Expected {spec.starts[-1]} images, but got {len(offsets) - 1}.")
-        file.create_dataset("spec", data=np.frombuffer(header, np.uint8), fletcher32=True)
-        # Fixed-length strings lie inside the checksummed records.
-        file.attrs["format"] = np.bytes_(FORMAT)
-        file.attrs["format_version"] = FORMAT_VERSION
-        file.attrs["fingerprint"] = np.bytes_(digest.hexdigest())
-
-
 def _text(attribute: object) -> str:
     return attribute.decode() if isinstance(attribute, bytes) else str(attribute)
-
-
-def _growing(file: h5py.File, name: str, dtype: np.dtype) -> h5py.Dataset:
-    chunk = _CHUNK_BYTES // dtype.itemsize**2
-    return file.create_dataset(name, (0,), dtype, maxshape=(None,), chunks=chunk, fletcher32=True)
-
-
-def _append(dataset: h5py.Dataset, values: np.ndarray) -> None:
-    start = len(dataset)
-    dataset.resize((start + len(values),))
-    dataset[start:] = values
-
-
-def _batches(images: Iterable[bytes]) -> Iterator[list[bytes]]:
-    batch, size = [], 0
-    for image in images:
-        batch.append(image)
-        size += len(image)
-        if size >= _WRITE_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch

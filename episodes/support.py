@@ -1,12 +1,10 @@
 """A user's labelled images."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from fsl_wfrm.episodes.files import File, Folder, open_tree
+from fsl_wfrm.episodes.files import File, Folder, open_folder
 from fsl_wfrm.episodes.images import UnreadableImage
 from fsl_wfrm.episodes.lists import LIST_SUFFIXES, read_list
 from fsl_wfrm.episodes.spec import SPLITS, split_name
@@ -15,52 +13,38 @@ from fsl_wfrm.errors import InputError
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class LabelledClass:
-    name: str
-    files: tuple[File, ...]
-    split: str = "test"
-    group: str | None = None
-
-
-@contextmanager
-def open_support(path: Path) -> Iterator[list[LabelledClass]]:
-    """The classes in class folders, a zip of them, or a list of paths and labels."""
+def read_support(path: Path) -> dict[str, list[File]]:
+    """The files of each class in class folders, a zip of them, or a list of paths and labels."""
     if is_list(path):
-        yield listed_classes(path)
-        return
-    with open_tree(path) as tree:
-        root = unwrap(tree)
-        if splits := split_folders(root):
-            raise InputError(
-                f"{root.name} holds the splits {quoted(splits)}, not classes. Give the folder of "
-                "the one to learn from."
-            )
-        classes = class_folders(root)
-        require_two_classes(path, [entry.name for entry in classes])
-        yield classes
+        return listed_classes(path)
+    root = unwrap(open_folder(path))
+    if splits := split_folders(root):
+        raise InputError(
+            f"{root.name} holds the splits {quoted(splits)}, not classes. Give the folder of the "
+            "one to learn from."
+        )
+    classes = {name: list(folder.images()) for name, folder in class_folders(root).items()}
+    require_two_classes(path, list(classes))
+    return classes
 
 
 def is_list(path: Path) -> bool:
     return path.is_file() and path.suffix.lower() in LIST_SUFFIXES
 
 
-def listed_classes(path: Path) -> list[LabelledClass]:
+def listed_classes(path: Path) -> dict[str, list[File]]:
     members: dict[str, list[File]] = {}
     for file, label in read_list(path):
         members.setdefault(label, []).append(file)
     require_two_classes(path, list(members))
-    return [
-        LabelledClass(label, tuple(sorted(files, key=lambda file: file.name)))
-        for label, files in sorted(members.items())
-    ]
+    return {label: sorted(members[label], key=lambda file: file.name) for label in sorted(members)}
 
 
 def unwrap(root: Folder) -> Folder:
     """Step inside the folders that only wrap the class folders."""
-    while len(root.folders) == 1:
-        (inner,) = root.folders.values()
-        if not inner.folders:
+    while len(folders := root.folders()) == 1:
+        (inner,) = folders.values()
+        if not inner.folders():
             break
         root = inner
     return root
@@ -68,29 +52,28 @@ def unwrap(root: Folder) -> Folder:
 
 def split_folders(root: Folder) -> dict[str, Folder]:
     """The train, val and test folders, if `root` holds those in place of classes."""
+    folders = root.folders()
     try:
-        splits = {split_name(name): folder for name, folder in root.subfolders()}
+        splits = {split_name(name): folder for name, folder in folders.items()}
     except InputError:
         return {}
     # A class may well be called "train", but then it holds images, not folders.
-    if len(splits) < len(root.folders) or not any(folder.folders for folder in splits.values()):
+    if len(splits) < len(folders) or not any(folder.folders() for folder in splits.values()):
         return {}
     return {split: splits[split] for split in SPLITS if split in splits}
 
 
-def class_folders(root: Folder, split: str = "test") -> list[LabelledClass]:
-    """One class for each subfolder, holding the images at any depth below it."""
-    classes = [
-        LabelledClass(name, tuple(folder.images()), split) for name, folder in root.subfolders()
-    ]
+def class_folders(root: Folder) -> dict[str, Folder]:
+    """Each subfolder is a class, and holds its images at any depth."""
+    classes = root.folders()
     if not classes:
         raise InputError(f"{root.name} has no class folders. Put each class's images in a folder.")
-    if empty := [entry.name for entry in classes if not entry.files]:
+    if empty := [name for name, folder in classes.items() if not any(folder.images())]:
         raise InputError(
             f"These class folders in {root.name} have no images: {quoted(empty)}. Add images or "
             "remove the folders."
         )
-    if loose := root.own_images():
+    if loose := list(root.own_images()):
         logger.warning(
             "Leaving out %d image(s) that are in no class folder, such as %s.",
             len(loose),

@@ -1,29 +1,26 @@
 """From a dataset as it was downloaded to a store."""
 
+import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
 
 from fsl_wfrm.atomic import require_writable
-from fsl_wfrm.episodes.convert import folders, omniglot
-from fsl_wfrm.episodes.files import File, open_tree
-from fsl_wfrm.episodes.images import UnreadableImage, decode
-from fsl_wfrm.episodes.parallel import map_ahead
-from fsl_wfrm.episodes.spec import ClassSpec, DatasetSpec, split_name
-from fsl_wfrm.episodes.store import write_store
-from fsl_wfrm.episodes.support import (
-    LabelledClass,
-    is_list,
-    listed_classes,
-    quoted,
-    report_unreadable,
-)
+from fsl_wfrm.episodes.convert.folders import read_folders, read_listed
+from fsl_wfrm.episodes.convert.pipeline import Conversion
+from fsl_wfrm.episodes.convert.raw import LAYOUTS
+from fsl_wfrm.episodes.convert.recognise import Found, as_raw, find_datasets
+from fsl_wfrm.episodes.convert.specs import Specs
+from fsl_wfrm.episodes.files import open_folder
+from fsl_wfrm.episodes.spec import split_name
+from fsl_wfrm.episodes.store import Store
+from fsl_wfrm.episodes.support import is_list, quoted, unwrap
 from fsl_wfrm.errors import InputError, require_choice
-from fsl_wfrm.progress import OnProgress, Progress, ignore_progress
+from fsl_wfrm.progress import OnProgress, ignore_progress
 
 __all__ = ["convert"]
+
+logger = logging.getLogger(__name__)
 
 
 def convert(
@@ -31,6 +28,7 @@ def convert(
     out: str | os.PathLike[str],
     *,
     dataset: str | None = None,
+    specs: str | os.PathLike[str] | None = None,
     name: str | None = None,
     split: str | None = None,
     overwrite: bool = False,
@@ -38,108 +36,106 @@ def convert(
     skip_unreadable: bool = False,
     progress: OnProgress = ignore_progress,
 ) -> Path:
-    """Write the store `out` from class folders, a list of labelled images, or Omniglot.
+    """Write a store, or a folder of them, and return `out`. docs/data.md lists the sources.
 
     Args:
         source: A folder, a zip archive, or a CSV or TSV of paths and labels.
-        out: The store to write. It appears only once it is complete.
-        dataset: "omniglot" to insist on that layout, which is otherwise recognised.
+        out: The store to write, or for Meta-Dataset's sources a folder (a path with no suffix) to
+            hold one for each. A store appears only once it is complete.
+        dataset: Which of Meta-Dataset's datasets this is, or "folders" for plain class folders.
+            By default it is recognised.
+        specs: A folder with Meta-Dataset's specs, which are otherwise downloaded when needed.
         name: The name in reports. Defaults to the dataset's, or else to the stem of `out`.
         split: Convert only "train", "val" or "test".
-        overwrite: Replace `out` if it exists.
+        overwrite: Replace stores that exist.
         allow_partial: Accept an incomplete copy of a standard dataset, and mark it so.
         skip_unreadable: Leave out images that cannot be read, in place of stopping.
         progress: Called as images are done.
     """
-    source, out = Path(source), Path(out)
+    source, out, official = Path(source), Path(out), Specs(specs)
     split = None if split is None else split_name(split)
     if dataset is not None:
-        require_choice("dataset", dataset, ["omniglot"])
-    require_writable(out, inputs=[source])
-    if out.is_file() and not overwrite:
-        raise InputError(f"{out} already exists. Choose another name, or add --overwrite.")
+        require_choice("dataset", dataset, [*LAYOUTS, "folders"])
 
-    with _open_source(source, dataset) as (classes, is_omniglot):
-        if split is not None:
-            present = dict.fromkeys(entry.split for entry in classes)
-            if split not in present:
-                raise InputError(f'{source} has no "{split}" split, only {quoted(present)}.')
-            classes = [entry for entry in classes if entry.split == split]
-        if skip_unreadable:
-            classes = _readable(classes, progress)
-        problems = omniglot.differences(classes, split) if is_omniglot else []
-        if problems and not allow_partial:
-            raise InputError(
-                f"{source} is not the whole of Omniglot: {'; '.join(problems)}. Complete it, "
-                "choose a whole split with --split, or accept it with --allow-partial."
-            )
-        spec = DatasetSpec(
-            name=name or ("omniglot" if is_omniglot else out.stem),
-            classes=tuple(ClassSpec(c.name, len(c.files), c.split, c.group) for c in classes),
-            partial=bool(problems),
+    def write(found: Found, path: Path) -> None:
+        require_writable(path, inputs=[source])
+        if path.is_file() and not overwrite:
+            raise InputError(f"{path} already exists. Choose another name, or add --overwrite.")
+        conversion = Conversion(
+            found.read(official), found.where, split, allow_partial=allow_partial
         )
-        write_store(
-            out, spec, _encoded(classes, omniglot.encode if is_omniglot else _keep, progress)
+        conversion.write(path, name, skip_unreadable, progress)
+        with Store(path) as store:
+            title = f'"{store.name}"{" (partial)" if store.spec.partial else ""}'
+            counts = len(store.spec.classes), len(store)
+            logger.info("Wrote %s to %s: %d classes, %d images.", title, path, *counts)
+
+    datasets = _standard_datasets(source, dataset)
+    if not datasets:
+        write(_own_dataset(source, out.stem), out)
+    elif out.is_dir() or not out.suffix:
+        if name is not None and len(datasets) > 1:
+            raise InputError(f"{source} holds several datasets, so --name cannot apply.")
+        _write_each(datasets, out, write, split, overwrite)
+    elif len(datasets) > 1:
+        raise InputError(
+            f"{source} holds {quoted(found.dataset for found in datasets)}. Give a folder in place "
+            f"of {out}, or choose one with --dataset."
         )
+    else:
+        write(datasets[0], out)
     return out
 
 
-@contextmanager
-def _open_source(source: Path, dataset: str | None) -> Iterator[tuple[list[LabelledClass], bool]]:
-    """The source's classes, and whether they are Omniglot's."""
-    if dataset is None and is_list(source):
-        yield listed_classes(source), False
-        return
-    with open_tree(source) as root:
-        if dataset == "omniglot" or omniglot.recognises(root):
-            yield omniglot.classes(root), True
-        else:
-            yield folders.classes(root), False
+def _own_dataset(source: Path, name: str) -> Found:
+    if is_list(source):
+        return Found(name, str(source), lambda specs: read_listed(source, name))
+    return Found(name, str(source), lambda specs: read_folders(open_folder(source), name))
 
 
-def _keep(file: File) -> bytes:
-    """The file's own bytes, once we know that they decode."""
-    data = file.read()
-    decode(data, file.name)
-    return data
+def _standard_datasets(source: Path, dataset: str | None) -> list[Found]:
+    if dataset == "folders" or (dataset is None and is_list(source)):
+        return []
+    root = open_folder(source)
+    everything = find_datasets(root)
+    if dataset is None:
+        return everything
+    named = [found for found in everything if found.dataset == dataset]
+    return named or [as_raw(dataset, unwrap(root))]
 
 
-def _attempts(
-    task: str,
-    classes: Sequence[LabelledClass],
-    encode: Callable[[File], bytes],
-    progress: OnProgress,
-) -> Iterator[bytes | UnreadableImage]:
-    def attempt(file: File) -> bytes | UnreadableImage:
+def _write_each(
+    datasets: list[Found],
+    out: Path,
+    write: Callable[[Found, Path], None],
+    split: str | None,
+    overwrite: bool,
+) -> None:
+    """One dataset's failure does not stop the rest, and a second try keeps what is finished."""
+    places: dict[Path, Found] = {}
+    for found in datasets:
+        path = out / f"{Path(found.dataset).name}.h5"
+        if places.setdefault(path, found) is not found:
+            raise InputError(
+                f'{places[path].where} and {found.where} are both "{found.dataset}". Convert one.'
+            )
+    failures = []
+    for path, found in places.items():
         try:
-            return encode(file)
-        except UnreadableImage as error:
-            return UnreadableImage(error.name, error.reason)  # Without the traceback's bytes.
-
-    files = [file for entry in classes for file in entry.files]
-    for done, result in enumerate(map_ahead(attempt, files), start=1):
-        progress(Progress(task, done, len(files), f"{done}/{len(files)} images"))
-        yield result
-
-
-def _encoded(
-    classes: Sequence[LabelledClass], encode: Callable[[File], bytes], progress: OnProgress
-) -> Iterator[bytes]:
-    errors = []
-    for result in _attempts("converting", classes, encode, progress):
-        if isinstance(result, UnreadableImage):
-            errors.append(result)
-        elif not errors:
-            yield result
-    report_unreadable(errors, skip=False)
+            if path.is_file() and not overwrite:
+                _keep_existing(path, split)
+            else:
+                write(found, path)
+        except InputError as error:
+            failures.append(f"\n{found.dataset}: {error}")
+    if failures:
+        raise InputError(f"{len(failures)} of {len(places)} datasets failed.{''.join(failures)}")
 
 
-def _readable(classes: Sequence[LabelledClass], progress: OnProgress) -> list[LabelledClass]:
-    results = _attempts("checking", classes, _keep, progress)
-    errors = [result for result in results if isinstance(result, UnreadableImage)]
-    report_unreadable(errors, skip=True)
-    bad = {error.name for error in errors}
-    kept = [replace(c, files=tuple(f for f in c.files if f.name not in bad)) for c in classes]
-    if empty := [entry.name for entry in kept if not entry.files]:
-        raise InputError(f"These classes have no readable image: {quoted(empty)}. Remove them.")
-    return kept
+def _keep_existing(path: Path, split: str | None) -> None:
+    with Store(path) as store:
+        present = list(dict.fromkeys(entry.split for entry in store.spec.classes))
+        if split not in (None, *present):
+            raise InputError(f"{path} exists, without the {split} split. Add --overwrite.")
+        what = f"{', '.join(present)}{'; partial' if store.spec.partial else ''}"
+        logger.info("Keeping %s (%s). --overwrite would convert it again.", path, what)

@@ -8,7 +8,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from fsl_wfrm.episodes.spec import ClassSpec, DatasetSpec
-from fsl_wfrm.episodes.store import write_store
+from fsl_wfrm.episodes.writer import write_store
 
 
 def convert_digits(out: Path) -> None:

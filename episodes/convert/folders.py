@@ -1,11 +1,14 @@
-"""Class folders, alone or inside train, val and test folders."""
+"""A user's class folders, alone or inside train, val and test folders, or a list."""
 
 import logging
+from pathlib import Path
 
-from fsl_wfrm.episodes.files import File, Folder
+from fsl_wfrm.episodes.convert.source import Images, Source, keep
+from fsl_wfrm.episodes.files import Folder
+from fsl_wfrm.episodes.spec import ClassSpec, DatasetSpec
 from fsl_wfrm.episodes.support import (
-    LabelledClass,
     class_folders,
+    listed_classes,
     require_two_classes,
     split_folders,
     unwrap,
@@ -14,20 +17,32 @@ from fsl_wfrm.episodes.support import (
 logger = logging.getLogger(__name__)
 
 
-def classes(root: Folder) -> list[LabelledClass]:
+def read_folders(root: Folder, name: str) -> Source:
     """All in the test split, unless split folders hold different classes."""
     root = unwrap(root)
-    splits = split_folders(root) or {"test": root}
-    found = [entry for split, folder in splits.items() for entry in class_folders(folder, split)]
-    pooled: dict[str, tuple[File, ...]] = {}
-    for entry in found:
-        pooled[entry.name] = pooled.get(entry.name, ()) + entry.files
-    require_two_classes(root.name, list(pooled))
-    if len(pooled) == len(found):
-        return found
-    logger.warning(
-        "The split folders of %s share classes, but few-shot splits cannot. Each class's images "
-        "are pooled, and all go in the test split.",
-        root.name,
-    )
-    return [LabelledClass(name, files) for name, files in sorted(pooled.items())]
+    folders: dict[str, list[Folder]] = {}
+    splits = {}
+    for split, parent in (split_folders(root) or {"test": root}).items():
+        for label, folder in class_folders(parent).items():
+            folders.setdefault(label, []).append(folder)
+            splits[label] = split
+    require_two_classes(root.name, list(folders))
+    if any(len(parts) > 1 for parts in folders.values()):
+        logger.warning(
+            "The split folders of %s share classes, but few-shot splits cannot. Each class's "
+            "images are pooled, and all go in the test split.",
+            root.name,
+        )
+        splits = dict.fromkeys(sorted(folders), "test")
+
+    def images(entry: ClassSpec) -> Images:
+        return Images.of_files(lambda: (f for part in folders[entry.name] for f in part.images()))
+
+    classes = tuple(ClassSpec(label, 0, split) for label, split in splits.items())
+    return Source(DatasetSpec(name, classes), images, keep)
+
+
+def read_listed(path: Path, name: str) -> Source:
+    files = listed_classes(path)
+    spec = DatasetSpec(name, tuple(ClassSpec(label, 0) for label in files))
+    return Source(spec, lambda entry: Images.of_files(lambda: files[entry.name]), keep)

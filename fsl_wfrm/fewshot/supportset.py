@@ -13,7 +13,7 @@ from torch import Tensor
 from fsl_wfrm.deploy.model import Label
 from fsl_wfrm.episodes.images import UnreadableImage
 from fsl_wfrm.episodes.pixels import read_pixels
-from fsl_wfrm.episodes.support import open_support, quoted, report_unreadable, require_two_classes
+from fsl_wfrm.episodes.support import quoted, read_support, report_unreadable, require_two_classes
 from fsl_wfrm.errors import InputError
 from fsl_wfrm.progress import OnProgress, Progress, ignore_progress
 
@@ -41,10 +41,10 @@ class SupportSet:
         progress: OnProgress = ignore_progress,
     ) -> Self:
         """From class folders, a zip of them, or a list."""
-        with open_support(path) as classes:
-            files = [file for entry in classes for file in entry.files]
-            labels = [entry.name for entry in classes for _ in entry.files]
-            return cls.of(files, labels, size, skip_unreadable=skip_unreadable, progress=progress)
+        classes = read_support(path)
+        files = [file for members in classes.values() for file in members]
+        labels = [name for name, members in classes.items() for _ in members]
+        return cls.of(files, labels, size, skip_unreadable=skip_unreadable, progress=progress)
 
     @classmethod
     def of(

@@ -80,7 +80,7 @@ def test_an_existing_file_is_replaced_only_on_request(tmp_path):
         ({"a": 2, "b": 0, "c": 0}, {}, 'no images: "b", "c"'),
         ({".": 2}, {}, "no class folders"),
         ({}, {}, "does not exist"),
-        ({"a": 1, "b": 1}, {"split": "train"}, 'no "train" split'),
+        ({"a": 1, "b": 1}, {"split": "train"}, "no images .* in a train split"),
         ({"a": 1, "b": 1}, {"dataset": "omniglot"}, "no images_background"),
         ({"a": 1, "b": 1}, {"dataset": "imagenet"}, "Unknown dataset"),
     ],

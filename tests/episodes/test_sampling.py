@@ -9,7 +9,7 @@ from scipy.stats import chisquare
 
 from fsl_wfrm import InputError
 from fsl_wfrm.episodes import Sampler
-from fsl_wfrm.episodes.sampling import query_size, support_shots
+from fsl_wfrm.episodes.sizes import query_size, support_shots
 from fsl_wfrm.episodes.spec import ClassSpec, DatasetSpec
 from tests.helpers import DATA, SpecOnly, shared
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from fsl_wfrm import InputError
 from fsl_wfrm.episodes import Store
 from fsl_wfrm.episodes.spec import SPLITS, ClassSpec, DatasetSpec
-from fsl_wfrm.episodes.store import write_store
+from fsl_wfrm.episodes.writer import write_store
 
 classes = st.tuples(
     st.text(min_size=1), st.sampled_from(SPLITS), st.lists(st.binary(min_size=1), max_size=4)

@@ -13,15 +13,14 @@ from fsl_wfrm import InputError
 from fsl_wfrm.episodes import Store, files
 from fsl_wfrm.episodes.convert import convert
 from fsl_wfrm.episodes.lists import read_list
-from fsl_wfrm.episodes.support import open_support
+from fsl_wfrm.episodes.support import read_support
 from tests.helpers import write_classes
 
 SIZES = {"007": 1, "10": 2, "crème brûlée": 2}
 
 
 def content(path):
-    with open_support(path) as classes:
-        return {entry.name: sorted(file.read() for file in entry.files) for entry in classes}
+    return {name: sorted(f.read() for f in files) for name, files in read_support(path).items()}
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 from sklearn.metrics.pairwise import cosine_similarity
 
-from fsl_wfrm.episodes.support import open_support
+from fsl_wfrm.episodes.support import read_support
 from fsl_wfrm.fewshot import fitting
 from fsl_wfrm.fewshot.fitting import FitSettings, Fitter
 from fsl_wfrm.fewshot.review import CROWDED_FROM, review
@@ -85,10 +85,10 @@ def test_identical_images_under_two_labels_are_reported(tiny):
 @pytest.mark.weights
 @pytest.mark.parametrize("dataset", ["cu_birds", "dtd"])
 def test_auto_leaves_the_backbone_frozen_on_real_birds_and_textures(dataset, tiny):
-    with open_support(shared(f"data/{dataset}.zip")) as classes:
-        pairs = [(file, entry.name) for entry in classes[:7] for file in entry.files[:4]]
-        classifier = tiny(method="auto", backbone="dinov2-small", image_size=112)
-        fitter = fitter_of(classifier, *zip(*pairs, strict=True))
+    classes = list(read_support(shared(f"data/{dataset}.zip")).items())[:7]
+    pairs = [(file, name) for name, files in classes for file in files[:4]]
+    classifier = tiny(method="auto", backbone="dinov2-small", image_size=112)
+    fitter = fitter_of(classifier, *zip(*pairs, strict=True))
     assert fitter.review.crowding < CROWDED_FROM
     assert fitter.method_name == "protonet"
 

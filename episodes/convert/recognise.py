@@ -1,0 +1,78 @@
+"""Finding Meta-Dataset's sources in a folder, in whichever form they come."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from fsl_wfrm.episodes.convert import pmf, tfrecords
+from fsl_wfrm.episodes.convert.raw import LAYOUTS
+from fsl_wfrm.episodes.convert.source import Source, parsing
+from fsl_wfrm.episodes.convert.specs import Specs, parse_spec
+from fsl_wfrm.episodes.files import Folder, open_folder
+from fsl_wfrm.episodes.support import quoted
+from fsl_wfrm.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Found:
+    dataset: str
+    where: str
+    read: Callable[[Specs], Source]
+
+
+def find_datasets(root: Folder) -> list[Found]:
+    """The dataset that `root` is, or else those in its subfolders and zip archives."""
+    while True:
+        if found := _recognise(root):
+            return [found]
+        children = root.folders()
+        for name, file in root.files():
+            if name.lower().endswith(".zip") and Path(file.name).is_file():
+                try:
+                    children[name] = open_folder(Path(file.name))
+                except InputError as error:
+                    logger.warning("Leaving out an archive. %s", error)
+        if len(children) != 1:
+            break
+        (root,) = children.values()
+
+    inside = {name: _recognise_wrapped(child) for name, child in children.items()}
+    datasets = [found for found in inside.values() if found]
+    if datasets and (rest := [name for name, found in inside.items() if not found]):
+        logger.warning("Leaving out what is not a source of Meta-Dataset: %s.", quoted(rest[:20]))
+    return datasets
+
+
+def as_raw(dataset: str, root: Folder) -> Found:
+    layout = LAYOUTS[dataset]
+    return Found(dataset, root.name, lambda specs: layout.read(root, specs))
+
+
+def _recognise_wrapped(root: Folder) -> Found | None:
+    if found := _recognise(root):
+        return found
+    inner = list(root.folders().values())
+    return _recognise_wrapped(inner[0]) if len(inner) == 1 else None
+
+
+def _recognise(root: Folder) -> Found | None:
+    if file := root.file("dataset_spec.json"):
+        return _records(root, file.name)
+    for name, layout in LAYOUTS.items():
+        if layout.recognises(root):
+            return as_raw(name, root)
+    return None
+
+
+def _records(root: Folder, spec_name: str) -> Found:
+    file = root.file("dataset_spec.json")
+    assert file is not None
+    with parsing(spec_name), file.open() as stream:
+        spec = parse_spec(stream.read(), spec_name)
+    # PMF leaves the spec as it was, so only the files tell the two apart.
+    suffixes = {name.partition(".")[2] for name, _ in root.files() if name[:1].isdecimal()}
+    reader = pmf if "h5" in suffixes and "tfrecords" not in suffixes else tfrecords
+    return Found(spec.name, root.name, lambda specs: reader.read(root, spec))
