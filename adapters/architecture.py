@@ -50,7 +50,8 @@ def build_vit(name: str, weights: Weights, conventions: Conventions) -> VisionTr
     if heads < 1 or width % heads:
         raise InputError(
             f'Cannot tell how many attention heads "{name}" has (its width is {width}). '
-            'Put its config.json beside it, or "num_heads" in its safetensors metadata.'
+            'Give a folder with model.safetensors and config.json, or put "num_heads" in the '
+            "safetensors metadata."
         )
     with torch.device("meta"):
         model = VisionTransformer(

@@ -33,6 +33,7 @@ class Backbone:
     name: str
     model: VisionTransformer
     conventions: Conventions
+    from_training_checkpoint: bool = False
 
     def fingerprint(self) -> str:
         """SHA-256 of the weights and of how they are used, whatever file they came in.
@@ -48,21 +49,27 @@ class Backbone:
         return digest.hexdigest()
 
 
+@torch.inference_mode(False)  # The result may be cached, and used later for fine-tuning.
 def load_backbone(source: str | os.PathLike[str]) -> Backbone:
     """Load an alias, a timm name, a Hub repository, or a local file or folder."""
     name = os.fspath(source)
-    path = Path(name).expanduser()
+    path, from_training = Path(name).expanduser(), False
     if name in ALIASES or not (name and path.exists()):
         model, conventions = _from_hub(ALIASES.get(name, name))
     else:
         name = str(path.absolute())
-        model, conventions = _from_file(path) if path.is_file() else _from_folder(path)
+        if path.is_file():
+            (model, conventions), from_training = _from_file(path)
+        else:
+            model, conventions = _from_folder(path)
     for key, tensor in model.state_dict().items():
         if not tensor.isfinite().all():
             raise InputError(
                 f'The weights in "{name}" are damaged: {key} is not finite. Use another copy.'
             )
-    return Backbone(name, model.eval().requires_grad_(False), as_built(model, conventions))
+    return Backbone(
+        name, model.eval().requires_grad_(False), as_built(model, conventions), from_training
+    )
 
 
 _Loaded = tuple[VisionTransformer, Conventions]
@@ -101,10 +108,11 @@ def _from_folder(source: str | Path) -> _Loaded:
     return _with_depth(str(source), model, config), conventions
 
 
-def _from_file(path: Path) -> _Loaded:
+def _from_file(path: Path) -> tuple[_Loaded, bool]:
+    """Also whether the file is a DINO training checkpoint."""
     config = huggingface.read_config(path.parent)
     if "architecture" in config and path.name in _WEIGHT_FILES:
-        return _from_folder(path.parent)
+        return _from_folder(path.parent), False
     weights, metadata = read_weights(path)
     if "embeddings.cls_token" in weights:
         if not config and "encoder.layer.0.layer_scale1.lambda1" in weights:
@@ -125,7 +133,8 @@ def _from_file(path: Path) -> _Loaded:
             path.name,
             model.get_submodule("blocks.0.attn").num_heads,
         )
-    return _with_depth(str(path), model, config), conventions
+    model = _with_depth(str(path), model, config)
+    return (model, conventions), metadata.get("container") == "student"
 
 
 def _with_depth(

@@ -56,11 +56,15 @@ def read_weights(path: Path) -> tuple[Weights, dict[str, str]]:
             f".safetensors or .pth file. ({type(error).__name__}: {first_line(error)[:120]})"
         ) from error
 
+    container = ""
     if isinstance(content, Mapping):
-        content = next((content[key] for key in _CONTAINERS if key in content), content)
+        container = next((key for key in _CONTAINERS if key in content), "")
+        content = content[container] if container else content
     if not isinstance(content, Mapping):
         raise InputError(f"{path} holds no named weights. Save the model's state_dict().")
-    return _unwrap({str(k): v for k, v in content.items() if isinstance(v, Tensor)}), {}
+    return _unwrap({str(k): v for k, v in content.items() if isinstance(v, Tensor)}), {
+        "container": container
+    }
 
 
 def to_timm_layout(weights: Weights) -> Weights:

@@ -1,8 +1,10 @@
 """Choosing a device, and the precision of its matrix products."""
 
 import logging
+import os
 import platform
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -30,7 +32,17 @@ def choose_device(name: str | torch.device) -> torch.device:
         raise InputError(
             f"There is no GPU {name}. Choose from cuda:0 to cuda:{torch.cuda.device_count() - 1}."
         )
+    if not index and "LOCAL_RANK" in os.environ:  # One GPU for each of torchrun's workers.
+        return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())
+
+
+@contextmanager
+def own_modes(device: torch.device) -> Iterator[None]:
+    """Set aside the caller's autocast, inference mode and current GPU."""
+    current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    with current, torch.inference_mode(False), torch.autocast(device.type, enabled=False):
+        yield
 
 
 def has_bfloat16(device: torch.device) -> bool:

@@ -97,11 +97,11 @@ def to_rgb(image: Image.Image) -> Image.Image:
     turn = None
     with suppress(Exception):
         turn = _UPRIGHT.get(image.getexif()[ExifTags.Base.Orientation])
+    if image.mode == "F" or image.mode.startswith("I"):
+        image = _to_8_bits(image)
     if turn is not None:
         image = image.transpose(turn)
         image.info = {k: v for k, v in image.info.items() if k == "transparency"}  # Turn it once.
-    if image.mode == "F" or image.mode.startswith("I"):
-        image = _to_8_bits(image)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -130,9 +130,13 @@ def paper_pixels(image: Image.Image, size: int) -> NDArray[np.float32]:
 def _to_8_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion would clip at 255, turning most of a 16-bit image white."""
     values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+    if image.mode == "I" and image.format != "PPM" and values.max() <= 255:
+        white = 255  # 32-bit integers have no scale of their own.
     if not (values.min() >= 0 and values.max() <= white):
         raise ValueError(f"its values lie outside 0 to {white}, so save it with 8 or 16 bits")
     grey = np.rint(values * np.float32(255 / white)).astype(np.uint8)
+    if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
+        grey = 255 - grey  # A TIFF in which zero is white.
     if "transparency" in image.info:
         grey[values == image.info["transparency"]] = 255
     return Image.fromarray(grey)

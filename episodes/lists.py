@@ -8,8 +8,6 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-import charset_normalizer
-
 from fsl_wfrm.episodes.files import File, composed
 from fsl_wfrm.episodes.images import SUFFIXES
 from fsl_wfrm.errors import InputError
@@ -26,12 +24,14 @@ _Row = tuple[int, list[str]]
 
 def read_list(path: Path) -> list[tuple[File, str]]:
     """Each listed file and its label. Relative paths start from the list's own folder."""
-    decoded = charset_normalizer.from_bytes(
-        path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0
-    ).best()
-    if decoded is None:
-        raise InputError(f"{path} is not text. Save it as CSV in UTF-8.")
-    return _Table(path, str(decoded)).entries()
+    data = path.read_bytes()
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        # Excel's plain "CSV". Guessing among encodings garbles short lists, so there is one.
+        logger.warning("%s is not UTF-8, so it is read as Windows-1252. Check the classes.", path)
+        text = data.decode("cp1252", errors="replace")
+    return _Table(path, text).entries()
 
 
 class _Table:
@@ -47,14 +47,25 @@ class _Table:
                 f"{path} lists no labelled images. Each row needs an image's path and its label, "
                 "separated by a comma, a semicolon or a tab."
             )
+        # Rows just above the first image are faulty entries if they share a cell with later ones.
+        seen = {cell for _, cells in rows[first:] if self._images(cells) for cell in cells} - {""}
+        while first and seen & {*rows[first - 1][1]} and not _is_header(rows[first - 1][1]):
+            first -= 1
+        first = max((i + 1 for i in range(first) if _is_header(rows[i][1])), default=first)
         self.above = [row for row in rows[:first] if sum(map(bool, row[1])) > 1]
-        headers = [cells for _, cells in self.above]
-        # Comments, and the headers of lists that were joined together, are not entries.
+        headers = [cells for _, cells in self.above]  # Lists that were joined repeat theirs.
         self.rows = [
-            (line, cells)
-            for line, cells in rows[first:]
-            if cells not in headers and not (cells[0].startswith("#") and not self._exists(cells))
+            row for row in rows[first:] if row[1] not in headers and not self._is_comment(*row)
         ]
+
+    def _is_comment(self, line: int, cells: list[str]) -> bool:
+        if not cells[0].startswith("#") or self._exists(cells[:1]):
+            return False
+        if self._exists(cells):
+            raise self._error(
+                line, "could be a comment or a label with #. Remove it, or put paths first"
+            )
+        return True
 
     def entries(self) -> list[tuple[File, str]]:
         where, label = self._columns()
@@ -101,7 +112,7 @@ class _Table:
         """The columns with the first of `names` that the header uses."""
         for name in names:
             for _, cells in reversed(self.above):
-                plain = ["".join(filter(str.isalnum, cell.casefold())) for cell in cells]
+                plain = list(map(_plain, cells))
                 if name in plain:
                     return [column for column, cell in enumerate(plain) if cell == name]
         return []
@@ -149,6 +160,14 @@ class _Table:
 
     def _error(self, line: int, problem: str) -> InputError:
         return InputError(f"Line {line} of {self.path} {problem}.")
+
+
+def _plain(cell: str) -> str:
+    return "".join(filter(str.isalnum, cell.casefold()))
+
+
+def _is_header(cells: list[str]) -> bool:
+    return sum(map(bool, cells)) > 1 and any(_plain(cell) in _PATH_NAMES for cell in cells)
 
 
 def _cell(cells: list[str], column: int) -> str:

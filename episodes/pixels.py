@@ -23,7 +23,11 @@ def as_images(images: Any) -> Iterable[Any]:
     """A collection of images, which may have been given as one image alone."""
     if hasattr(images, "columns"):  # Iterating over a data frame would give its column names.
         images = np.asarray(images)
-    if hasattr(images, "ndim") and np.asarray(images[:0]).dtype.kind in "OU":
+    if (
+        hasattr(images, "ndim")
+        and not _is_tensor(images)
+        and np.asarray(images[:0]).dtype.kind in "OU"
+    ):
         if images.ndim > 1 and images.shape[1:] != (1,):
             raise InputError(f"Give one column of images, not shape {list(images.shape)}.")
         return np.asarray(images).ravel()
@@ -34,7 +38,7 @@ def as_images(images: Any) -> Iterable[Any]:
         )
     alone = isinstance(images, str | os.PathLike | Image.Image) or (
         getattr(images, "ndim", 0) == 3
-        and (images.shape[0] == 3 if _is_tensor(images) else images.shape[2] in _CHANNELS)
+        and (images.shape[2] in _CHANNELS or (_is_tensor(images) and images.shape[0] == 3))
     )
     if not alone and not isinstance(images, Iterable):
         raise InputError(f"Give paths, PIL images or uint8 arrays, not {type(images).__name__}.")

@@ -22,6 +22,10 @@ PROTOCOLS = {"standard": (None, None), "varying-way-5-shot": (None, 5), "5-way-1
 IMAGE_SAMPLINGS = {"uniform": Uniform, "buffer": Buffer}
 
 
+def default_image_sampling(paper: bool, disjoint: bool) -> str:
+    return "buffer" if paper and not disjoint else "uniform"
+
+
 @dataclass(frozen=True)
 class Episode:
     """Indices into a store, class by class. A class's label is its position in `classes`."""

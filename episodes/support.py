@@ -7,10 +7,13 @@ from pathlib import Path
 from fsl_wfrm.episodes.files import File, Folder, open_folder
 from fsl_wfrm.episodes.images import UnreadableImage
 from fsl_wfrm.episodes.lists import LIST_SUFFIXES, read_list
-from fsl_wfrm.episodes.spec import SPLITS, split_name
+from fsl_wfrm.episodes.spec import SPLITS
 from fsl_wfrm.errors import InputError
 
 logger = logging.getLogger(__name__)
+
+_SPLIT_FOLDERS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+_SPLIT_FOLDERS |= dict.fromkeys(("val", "valid", "validation"), "val")
 
 
 def read_support(path: Path) -> dict[str, list[File]]:
@@ -53,13 +56,20 @@ def unwrap(root: Folder) -> Folder:
 def split_folders(root: Folder) -> dict[str, Folder]:
     """The train, val and test folders, if `root` holds those in place of classes."""
     folders = root.folders()
-    try:
-        splits = {split_name(name): folder for name, folder in folders.items()}
-    except InputError:
-        return {}
+    named = {
+        name: _SPLIT_FOLDERS[name.lower()] for name in folders if name.lower() in _SPLIT_FOLDERS
+    }
     # A class may well be called "train", but then it holds images, not folders.
-    if len(splits) < len(folders) or not any(folder.folders() for folder in splits.values()):
+    if not any(folders[name].folders() for name in named):
         return {}
+    splits = {split: folders[name] for name, split in named.items()}
+    if len(splits) < len(folders):
+        if len(named) < 2:
+            return {}
+        raise InputError(
+            f"{root.name} has other folders beside its splits, {quoted(named)}. Give the folder "
+            "of one split, or move the others away."
+        )
     return {split: splits[split] for split in SPLITS if split in splits}
 
 
@@ -72,6 +82,14 @@ def class_folders(root: Folder) -> dict[str, Folder]:
         raise InputError(
             f"These class folders in {root.name} have no images: {quoted(empty)}. Add images or "
             "remove the folders."
+        )
+    inner = [set(folder.folders()) for folder in classes.values()]
+    if len(inner) > 1 and len(shared := set.intersection(*inner)) > 1:
+        logger.warning(
+            "The classes are taken to be %s, though each has the folders %s. If those are the "
+            "classes, give the folder just above them.",
+            quoted(list(classes)[:5]),
+            quoted(sorted(shared)[:5]),
         )
     if loose := list(root.own_images()):
         logger.warning(
@@ -96,7 +114,7 @@ def report_unreadable(errors: Sequence[UnreadableImage], *, skip: bool) -> None:
     if not skip:
         raise InputError(
             f"{len(errors)} image(s) cannot be read:{listing}\n"
-            "Fix or remove them, or go on without them with --skip-unreadable."
+            "Fix or remove them, or on the command line go on with --skip-unreadable."
         )
     logger.warning("Skipping %d unreadable image(s):%s", len(errors), listing)
 

@@ -143,15 +143,19 @@ def _gradient(loss_fn: LossFunction, features: Tensor) -> Tensor:
     """The loss's gradient, in at least float32: the 1e-12 that guards a norm is 0 in float16."""
     if torch.is_inference_mode_enabled():
         raise ValueError("ε needs a gradient. Use torch.no_grad() in place of inference mode.")
+    kind = features.device.type
+    products = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else features.dtype
+    # A confident sample's gradient underflows in float16, unless the loss is scaled up first.
+    scale = 1024 if torch.float16 in (products, features.dtype) else 1
     with torch.enable_grad():
         probe = features.detach().requires_grad_()
-        loss = loss_fn(probe)
+        loss = loss_fn(probe) * scale
         gradient = None
         if loss.requires_grad:
             (gradient,) = torch.autograd.grad(loss, probe, allow_unused=True)
     if gradient is None:
         raise ValueError("loss_fn must compute its result from the features that it is given.")
-    return gradient.to(torch.promote_types(gradient.dtype, torch.float32))
+    return gradient.to(torch.promote_types(gradient.dtype, torch.float32)) / scale
 
 
 def _lengths(rows: Tensor) -> Tensor:

@@ -10,11 +10,19 @@ from safetensors.torch import save_file
 from fsl_wfrm import FewShotClassifier
 from fsl_wfrm.adapters.backbone import load_backbone
 from fsl_wfrm.cli import main
-from fsl_wfrm.episodes.convert import convert
+from fsl_wfrm.episodes.convert import convert, specs
 from tests.helpers import shared, tiny_vit, write_classes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_spec_downloads(monkeypatch, tmp_path_factory):
+    """No test reaches GitHub, or the user's own cache of specs."""
+    nowhere = tmp_path_factory.getbasetemp() / "nowhere"
+    monkeypatch.setenv("FSL_WFRM_SPECS_URL", nowhere.as_uri())
+    monkeypatch.setattr(specs, "cache_folder", lambda: nowhere)
 
 
 def pytest_runtest_setup(item):

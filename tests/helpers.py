@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 import timm
@@ -102,3 +103,43 @@ def save_timm_folder(folder, architecture, **arguments):
     config["pretrained_cfg"] = model.pretrained_cfg
     (folder / "config.json").write_text(json.dumps(config))
     return model
+
+
+def flat_spec(name, sizes, splits=None):
+    """An official spec, from a mapping of class names to counts. All test, unless `splits`."""
+    counts = splits or (0, 0, len(sizes))
+    return {
+        "__class__": "DatasetSpecification",
+        "name": name,
+        "file_pattern": "{}.tfrecords",
+        "classes_per_split": dict(zip(("TRAIN", "VALID", "TEST"), counts, strict=True)),
+        # The real ones are not always in order either.
+        "class_names": dict(reversed(list(enumerate(sizes)))),
+        "images_per_class": dict(enumerate(sizes.values())),
+    }
+
+
+def write_records(folder, spec, files):
+    """The official layout, written by an independent library. `files` is by class id."""
+    from tfrecord import TFRecordWriter
+
+    folder.mkdir(parents=True)
+    (folder / "dataset_spec.json").write_text(json.dumps(spec))
+    for label, images in files.items():
+        writer = TFRecordWriter(str(folder / f"{label}.tfrecords"))
+        for image in images:
+            writer.write({"image": (image, "byte"), "label": (label, "int")})
+        writer.close()
+    return folder
+
+
+def write_pmf(folder, spec, files):
+    folder.mkdir(parents=True)
+    (folder / "dataset_spec.json").write_text(json.dumps(spec))
+    for label, images in files.items():
+        with h5py.File(folder / f"{label}.h5", "w") as file:
+            for key, position in enumerate(np.random.RandomState(label).permutation(len(images))):
+                file[f"{key}/image"] = np.array(Image.open(io.BytesIO(images[position])))
+                file[f"{key}/label"] = np.array([label], np.int32)
+                file[f"{key}/id"] = np.int64(position * 999)
+    return folder

@@ -142,3 +142,14 @@ def test_the_loss_imports_nothing_but_torch():
     modules = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "torch" in modules
     assert not modules & {"timm", "h5py", "sklearn", "typer", "PIL"}
+
+
+def test_confident_samples_keep_their_step_in_float16():
+    weight, features = torch.eye(4), torch.eye(4).repeat(64, 1) * 13
+
+    def loss_fn(h):
+        return F.cross_entropy(F.linear(h, weight).float(), torch.arange(256) % 4)
+
+    with torch.autocast("cpu", torch.float16):
+        epsilon = WFRM(1.0).epsilon(loss_fn, features)
+    torch.testing.assert_close(epsilon, WFRM(1.0).epsilon(loss_fn, features), rtol=0, atol=0.02)

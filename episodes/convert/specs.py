@@ -93,16 +93,19 @@ class Specs:
         )
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fsl-wfrm" / COMMIT
+
+
 def _download(file: str, places: list[str]) -> bytes:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    cached = home / "fsl-wfrm" / COMMIT / file
+    cached = cache_folder() / file
     if cached.is_file() and _is_pinned(file, content := cached.read_bytes()):
         return content
     base, problems = os.environ.get("FSL_WFRM_SPECS_URL", URL), []
     for place in places:
         try:
             with urllib.request.urlopen(f"{base}/{place}", timeout=30) as response:
-                content = response.read(_LARGEST_FILE)
+                content = bytes(response.read(_LARGEST_FILE))
         except (OSError, ValueError, http.client.HTTPException) as error:
             problems.append(first_line(error))
             continue

@@ -1,5 +1,6 @@
 """The command line. Commands import the library as they run, which keeps `--help` quick."""
 
+import errno
 import io
 import sys
 from typing import Annotated
@@ -55,5 +56,8 @@ def main(arguments: list[str] | None = None) -> None:
         with show_messages():
             app(arguments, prog_name="fsl-wfrm")
     except (InputError, DivergenceError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        message = str(error)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            message += ". What was finished is kept. Free some space, and run the command again."
+        print(f"Error: {message}", file=sys.stderr)
         sys.exit(2)

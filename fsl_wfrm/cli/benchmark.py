@@ -9,7 +9,7 @@ from typer import Argument, Option
 from fsl_wfrm.cli import options
 from fsl_wfrm.cli.terminal import show_progress
 from fsl_wfrm.results import load_run
-from fsl_wfrm.results.tables import FORMATS, render
+from fsl_wfrm.results.render import FORMATS, render
 
 logger = logging.getLogger(__name__)
 
@@ -21,13 +21,23 @@ def evaluate(
         str, Option(help="Methods to compare, separated by commas.")
     ] = "protonet,ett,fgsm-f,wfrm",
     episodes: options.Episodes = 600,
+    paper: options.Paper = False,
     split: options.Split = "test",
+    protocol: options.Protocol = "standard",
     way: options.Way = None,
     shot: options.Shot = None,
     query: options.Query = None,
     flat: options.Flat = False,
+    image_sampling: options.ImageSampling = None,
+    disjoint: options.Disjoint = False,
     seed: options.Seed = 0,
-    backbone: options.Backbone = "dinov2-small",
+    shard: Annotated[
+        str | None, Option(metavar="I/N", help="Do only every Nth episode, starting from I.")
+    ] = None,
+    backbone: Annotated[
+        str | None,
+        Option(help=f"{options.BACKBONES} [default: dinov2-small; dino-vits16 with --paper]"),
+    ] = None,
     image_size: options.ImageSize = 224,
     steps: options.Steps = None,
     lr: options.Rate = None,
@@ -40,19 +50,26 @@ def evaluate(
 ) -> None:
     """Score methods on the same episodes, and print accuracies with 95% intervals."""
     from fsl_wfrm.fewshot.evaluate import evaluate
+    from fsl_wfrm.fewshot.shards import Shard
 
-    with show_progress() as progress:
+    own = Shard.parse(shard).within_torchrun()
+    with show_progress(lines=own != Shard.parse(shard)) as progress:
         run = evaluate(
             stores,
             method,
             episodes,
             out,
+            paper=paper,
             split=split,
+            protocol=protocol,
             way=way,
             shot=shot,
             query=query,
             flat=flat,
+            image_sampling=image_sampling,
+            disjoint=disjoint,
             seed=seed,
+            shard=str(own),
             backbone=backbone,
             image_size=image_size,
             steps=steps,
@@ -64,7 +81,10 @@ def evaluate(
             max_memory=max_memory,
             progress=progress,
         )
-    print(render(run))
+    if own.count > 1 and run.unfinished():
+        logger.info("Shard %s is done. `fsl-wfrm report %s` shows what the others have.", own, out)
+    else:
+        print(render(run, published=False))
 
 
 def report(
@@ -73,9 +93,17 @@ def report(
         str | None, Option(help="Add each method's paired gain over this one.")
     ] = None,
     style: Annotated[str, Option("--format", help=f"{', '.join(FORMATS)}.")] = "table",
+    overall: Annotated[
+        bool | None,
+        Option(help="Add the mean and the average rank. [default: yes, but not in json or csv]"),
+    ] = None,
+    published: Annotated[
+        bool | None,
+        Option(help="Add the published figures. [default: yes, but not in json or csv]"),
+    ] = None,
 ) -> None:
     """Tabulate runs, finished or not."""
     run = load_run(*runs)
-    print(render(run, style, baseline))
+    print(render(run, style, baseline, overall=overall, published=published))
     for sentence in run.unfinished():
         logger.warning(sentence)

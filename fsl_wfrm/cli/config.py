@@ -37,6 +37,8 @@ def apply_config(context: typer.Context, path: Path | None) -> Path | None:
         if flag in own:
             if own[flag] in defaults:
                 raise InputError(f'{path} sets "{flag}" twice. Keep one.')
+            if isinstance(value, str) and value.startswith("~/"):
+                value = Path(value).expanduser()
             # As text, so that a value is checked exactly as the flag's would be.
             defaults[own[flag]] = ",".join(map(str, value if isinstance(value, list) else [value]))
     context.default_map = defaults

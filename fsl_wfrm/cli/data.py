@@ -1,7 +1,6 @@
 """convert and episodes."""
 
 import json
-import logging
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -10,19 +9,20 @@ from typer import Argument, Option
 
 from fsl_wfrm.cli import options
 from fsl_wfrm.cli.terminal import show_progress
-from fsl_wfrm.errors import require_integer
-
-logger = logging.getLogger(__name__)
 
 
 def convert(
     source: Annotated[
         Path,
-        Argument(help="Class folders or Omniglot, zipped or not, or a CSV of paths and labels."),
+        Argument(help="Meta-Dataset's records or raw data, class folders, a zip, or a CSV list."),
     ],
-    out: Annotated[Path, Argument(help="The store to write, such as data/omniglot.h5.")],
+    out: Annotated[Path, Argument(help="The store to write, or a folder for several.")],
     dataset: Annotated[
-        str | None, Option(help="omniglot. [default: recognised from the layout]")
+        str | None,
+        Option(help="A name such as omniglot, or `folders`. [default: recognised from the layout]"),
+    ] = None,
+    specs: Annotated[
+        Path | None, Option(help="A clone of Meta-Dataset. [default: download its specs once]")
     ] = None,
     name: Annotated[
         str | None, Option(help="The name in reports. [default: the dataset's, or OUT's stem]")
@@ -35,7 +35,6 @@ def convert(
     skip_unreadable: options.SkipUnreadable = False,
 ) -> None:
     """Turn a dataset into an HDF5 store."""
-    from fsl_wfrm.episodes import Store
     from fsl_wfrm.episodes.convert import convert
 
     with show_progress() as progress:
@@ -43,6 +42,7 @@ def convert(
             source,
             out,
             dataset=dataset,
+            specs=specs,
             name=name,
             split=split,
             overwrite=overwrite,
@@ -50,31 +50,39 @@ def convert(
             skip_unreadable=skip_unreadable,
             progress=progress,
         )
-    with Store(out) as store:
-        classes = len(store.spec.classes)
-        logger.info(
-            'Wrote "%s" to %s: %d classes, %d images.', store.name, out, classes, len(store)
-        )
 
 
 def episodes(
     store: Annotated[Path, Argument(help="A store made by `convert`.")],
     episodes: options.Episodes = 600,
+    paper: options.Paper = False,
     split: options.Split = "test",
+    protocol: options.Protocol = "standard",
     way: options.Way = None,
     shot: options.Shot = None,
     query: options.Query = None,
     flat: options.Flat = False,
+    image_sampling: options.ImageSampling = None,
+    disjoint: options.Disjoint = False,
     seed: options.Seed = 0,
     config: options.Config = None,
 ) -> None:
     """Print the episodes that `evaluate` would draw, one JSON object a line."""
     from fsl_wfrm.episodes import Sampler, Store
+    from fsl_wfrm.episodes.sampling import default_image_sampling
 
-    require_integer("--episodes", episodes, 1)
     with Store(store) as opened:
         sampler = Sampler(
-            opened, split=split, way=way, shot=shot, query=query, flat=flat, seed=seed
+            opened,
+            split=split,
+            protocol=protocol,
+            way=way,
+            shot=shot,
+            query=query,
+            flat=flat,
+            image_sampling=image_sampling or default_image_sampling(paper, disjoint),
+            disjoint=disjoint,
+            seed=seed,
         )
-    for index in range(episodes):
+    for index in range(sampler.count(episodes)):
         print(json.dumps(asdict(sampler.episode(index))))

@@ -46,7 +46,7 @@ def fit(
 ) -> None:
     """Learn a classifier from a few images of each class."""
     require_writable(out, inputs=[support, backbone, config])
-    from fsl_wfrm.deploy.modelfile import save_model
+    from fsl_wfrm.deploy.modelfile import require_replaceable, save_model
     from fsl_wfrm.fewshot.fitting import FitSettings, Fitter
     from fsl_wfrm.fewshot.supportset import SupportSet
 
@@ -68,6 +68,7 @@ def fit(
             support, image_size, skip_unreadable=skip_unreadable, progress=progress
         )
         require_writable(out, inputs=images.names)
+        require_replaceable(out)
         fitter = Fitter(images, settings, progress)
     print(_describe(fitter), flush=True)
 

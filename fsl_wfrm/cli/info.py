@@ -51,17 +51,7 @@ def _store_facts(path: Path) -> Facts:
 def _run_facts(path: Path) -> Facts:
     run = load_run(path)
     manifest = run.manifest
-    facts: Facts = [("run", path)]
-    for launch in manifest.launches[-1:]:
-        facts += [(key, launch.get(key)) for key in ("backbone", "device")]
-    facts += [
-        (key.replace("_", " "), "Meta-Dataset's rule" if value is None else value)
-        for key, value in manifest.settings.items()
-    ]
-    for name, parts in manifest.methods.items():
-        settings = (parts.get("schedule") or {}) | (parts.get("perturbation") or {})
-        shown = [f"{k} {settings[k]}" for k in ("steps", "lr", "rho", "alpha") if k in settings]
-        facts.append((name, ", ".join(shown) if parts.get("adapter") else "frozen"))
+    facts: Facts = [("run", path), *manifest.facts()]
     for dataset, methods in manifest.planned.items():
         counts = [f"{name} {len(run.accuracies(dataset, name))}/{n}" for name, n in methods.items()]
         facts.append((dataset, f"{', '.join(counts)} episodes"))

@@ -19,18 +19,20 @@ Config = Annotated[
 
 Episodes = Annotated[int, Option(help="Episodes per dataset.")]
 Split = Annotated[str, Option(help="train, val or test.")]
+Protocol = Annotated[str, Option(help="standard, varying-way-5-shot or 5-way-1-shot.")]
+ImageSampling = Annotated[
+    str | None, Option(help="uniform, or the official buffer. [default: uniform, except --paper]")
+]
+Disjoint = Annotated[bool, Option(help="Draw episodes that share no image, while images last.")]
+Paper = Annotated[bool, Option(help="The paper's backbone, pixels, image sampling and rates.")]
 Way = Annotated[int | None, Option(help="Classes per episode. [default: Meta-Dataset's rule]")]
 Shot = Annotated[int | None, Option(help="Support images per class. [default: likewise]")]
 Query = Annotated[int | None, Option(help="Query images per class. [default: up to 10]")]
-Flat = Annotated[bool, Option(help="Let an episode mix superclasses, such as alphabets.")]
+Flat = Annotated[bool, Option(help="Ignore the hierarchy of classes, such as alphabets.")]
 Seed = Annotated[int, Option(help="Fixes everything that is drawn at random.")]
 
-Backbone = Annotated[
-    str,
-    Option(
-        help="dinov2-small, dino-vits16, a timm ViT, a Hugging Face repository, or a local path."
-    ),
-]
+BACKBONES = "dinov2-small, dino-vits16, a timm ViT, a Hugging Face repository, or a local path."
+Backbone = Annotated[str, Option(help=BACKBONES)]
 ImageSize = Annotated[int, Option(help="Pixels a side; a multiple of the patch size.")]
 Steps = Annotated[int | None, Option(help="Fine-tuning steps. [default: 40]")]
 Rate = Annotated[float | None, Option("--lr", help="Learning rate. [default: 0.001]")]

@@ -59,13 +59,13 @@ def _duration(seconds: float) -> str:
 
 
 @contextmanager
-def show_progress(*, quiet: bool = False) -> Iterator[OnProgress]:
-    """Bars on a terminal. In a log file, such as a cluster job's, a line now and then."""
+def show_progress(*, quiet: bool = False, lines: bool = False) -> Iterator[OnProgress]:
+    """Bars on a terminal. In a log file, or on a screen shared by workers, occasional `lines`."""
     clock = _Clock()
     if quiet:
         yield ignore_progress
         return
-    if not sys.stderr.isatty():
+    if lines or not sys.stderr.isatty():
         due: dict[str, float] = {}
 
         def write_line(progress: Progress) -> None:

@@ -25,6 +25,8 @@ _TOLERANCE = 1e-3
 
 def export_onnx(model: Model, path: Path) -> None:
     """Write the file, once onnxruntime has shown that it gives the model's probabilities."""
+    if path.is_file() and path.stat().st_size and path.suffix.lower() != ".onnx":
+        raise InputError(f"{path} exists and is not an .onnx file. Choose another name.")
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
         raise InputError(
             f"Exporting needs {', '.join(missing)}. Install the `onnx` extra: run "

@@ -22,7 +22,21 @@ FORMAT = "fsl-wfrm-model"
 FORMAT_VERSION = 1
 
 
+def require_replaceable(path: Path) -> None:
+    """Only a model file, whole or damaged, may be written over: never weights or a store."""
+    if not path.is_file() or not path.stat().st_size:
+        return
+    try:
+        with safetensors.safe_open(path, framework="pt") as file:
+            ours = (file.metadata() or {}).get("format") == FORMAT
+    except safetensors.SafetensorError:
+        ours = path.suffix == ".safetensors"
+    if not ours:
+        raise InputError(f"{path} exists and is not an fsl-wfrm model. Choose another name.")
+
+
 def save_model(model: Model, path: Path, *, embed_backbone: bool = False) -> None:
+    require_replaceable(path)
     backbone, readout = model.backbone, model.readout
     tensors = {f"adaptation.{name}": value for name, value in model.adaptation.tensors().items()}
     tensors["readout.prototypes"] = readout.prototypes
@@ -32,6 +46,7 @@ def save_model(model: Model, path: Path, *, embed_backbone: bool = False) -> Non
         tensors |= {f"backbone.{key}": value for key, value in backbone.model.state_dict().items()}
     tensors = {key: value.contiguous() for key, value in tensors.items()}
 
+    local = Path(backbone.name).is_absolute()  # A path that is not needed is not given away.
     conventions = asdict(backbone.conventions)
     del conventions["mean"], conventions["std"]
     description = json.dumps(
@@ -39,7 +54,7 @@ def save_model(model: Model, path: Path, *, embed_backbone: bool = False) -> Non
             "classes": model.classes,
             "preprocessing": model.preprocessing(),
             "backbone": {
-                "name": backbone.name,
+                "name": Path(backbone.name).name if embed_backbone and local else backbone.name,
                 "fingerprint": backbone.fingerprint(),
                 "conventions": conventions,
             },

@@ -82,6 +82,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def predict_proba(self, X: Any) -> NDArray[np.float32]:
         """[images, classes] probabilities. One image alone counts as a list of one."""
         check_is_fitted(self)
+        if isinstance(X, str | os.PathLike) and Path(X).is_dir():
+            raise InputError(f"{X} is a folder. Give a list of its images, in the order you want.")
         predictor = Predictor(self._model, choose_device(self.device))
         errors: list[UnreadableImage] = []
         rows = [p.probabilities for p in predict(predictor, as_images(X), errors.append)]

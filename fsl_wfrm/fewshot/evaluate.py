@@ -7,24 +7,35 @@ import platform
 from collections.abc import Sequence
 from contextlib import ExitStack
 from datetime import UTC, datetime
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from fsl_wfrm import __version__
 from fsl_wfrm.adapters.backbone import Backbone, load_backbone
-from fsl_wfrm.adapters.hardware import PRECISIONS, choose_device, choose_precision, device_name
+from fsl_wfrm.adapters.hardware import (
+    PRECISIONS,
+    choose_device,
+    choose_precision,
+    device_name,
+    own_modes,
+)
 from fsl_wfrm.adapters.vit import Encoder
 from fsl_wfrm.episodes import Sampler, Store
+from fsl_wfrm.episodes.sampling import default_image_sampling
 from fsl_wfrm.episodes.spec import split_name
-from fsl_wfrm.errors import InputError, require_integer
+from fsl_wfrm.errors import InputError
+from fsl_wfrm.fewshot import paper as preset
 from fsl_wfrm.fewshot.memory import parse_size
 from fsl_wfrm.fewshot.methods import Method, choose_method
 from fsl_wfrm.fewshot.scoring import Scorer, Task, count_passes
+from fsl_wfrm.fewshot.shards import Shard
 from fsl_wfrm.progress import Meter, OnProgress, ignore_progress
-from fsl_wfrm.results.log import Log
+from fsl_wfrm.results.log import Score
 from fsl_wfrm.results.manifest import Manifest
-from fsl_wfrm.results.run import Run, extend_run
+from fsl_wfrm.results.recorder import Recorder
+from fsl_wfrm.results.run import Run, load_run
 
 logger = logging.getLogger(__name__)
 
@@ -37,13 +48,18 @@ def evaluate(
     episodes: int = 600,
     out: StrPath | None = None,
     *,
+    paper: bool = False,
     split: str = "test",
+    protocol: str = "standard",
     way: int | None = None,
     shot: int | None = None,
     query: int | None = None,
     flat: bool = False,
+    image_sampling: str | None = None,
+    disjoint: bool = False,
     seed: int = 0,
-    backbone: StrPath = "dinov2-small",
+    shard: str | None = None,
+    backbone: StrPath | None = None,
     image_size: int = 224,
     steps: int | None = None,
     lr: float | None = None,
@@ -58,51 +74,78 @@ def evaluate(
 
     Each score is written to the run folder `out` as it ends, and scores that are already there are
     not made again. The result holds everything in that folder. With no `out`, nothing is written.
-    The other arguments are the flags of `fsl-wfrm evaluate`.
+    The other arguments are the flags of `fsl-wfrm evaluate`. Unlike that command, this ignores
+    torchrun's ranks: it does every episode unless given a `shard`.
     """
     names = methods.split(",") if isinstance(methods, str) else methods
-    chosen = {
-        name: choose_method(name, steps=steps, lr=lr, rho=rho, alpha=alpha)
-        for name in map(str.strip, names)
-    }
+    choose = partial(choose_method, steps=steps, lr=lr, rho=rho, alpha=alpha)
+    chosen = {name: choose(name) for name in map(str.strip, names)}
     paths = [stores] if isinstance(stores, str | os.PathLike) else list(stores)
     if not paths or not chosen:
         raise InputError("Give at least one store and one method.")
-    require_integer("--episodes", episodes, 1)
-    memory_limit = parse_size(max_memory)
+    own, memory_limit = Shard.parse(shard), parse_size(max_memory)
     hardware = choose_device(device)
     precision = choose_precision(precision, hardware)
-    sampling: dict[str, Any] = {"way": way, "shot": shot, "query": query, "flat": flat}
-    sampling |= {"split": split_name(split), "seed": seed}
+    sampling: dict[str, Any] = {
+        "split": split_name(split),
+        "protocol": protocol,
+        "way": way,
+        "shot": shot,
+        "query": query,
+        "flat": flat,
+        "image_sampling": image_sampling or default_image_sampling(paper, disjoint),
+        "disjoint": disjoint,
+        "seed": seed,
+    }
+    paper_rates = paper and lr is None
 
     with ExitStack() as stack:
+        stack.enter_context(own_modes(hardware))
         opened = [stack.enter_context(Store(path)) for path in paths]
         _require_distinct_names(opened)
-        samplers = [Sampler(store, **sampling) for store in opened]
+        samplers = {store.name: Sampler(store, **sampling) for store in opened}
+        counts = {name: sampler.count(episodes) for name, sampler in samplers.items()}
+        if backbone is None:
+            backbone = preset.BACKBONE if paper else "dinov2-small"
         weights = load_backbone(backbone)
+        if paper:
+            preset.explain_weights(weights)
         encoder = Encoder(weights, image_size, hardware, PRECISIONS[precision])
-        manifest = _describe(opened, chosen, episodes, sampling, weights, encoder, precision)
-        run = Run(manifest, []) if out is None else extend_run(Path(out), manifest)
 
-        done = {score.key for score in run.scores}
-        work = [
-            _remaining_tasks(store.name, sampler, chosen, episodes, done)
-            for store, sampler in zip(opened, samplers, strict=True)
-        ]
+        settings = (
+            sampling | _describe_inputs(weights, image_size, paper) | {"precision": precision}
+        )
+        manifest = _manifest(
+            settings=settings,
+            datasets={store.name: _describe_data(store) for store in opened},
+            methods={
+                name: _describe_method(method, paper_rates) for name, method in chosen.items()
+            },
+            planned={name: dict.fromkeys(chosen, count) for name, count in counts.items()},
+            launches=[_describe_launch(opened, weights, encoder, own)],
+        )
+        recorder = None if out is None else Recorder(Path(out), manifest)
+        done = recorder.done if recorder else set()
+        work = []
+        for name, sampler in samplers.items():
+            if paper_rates:
+                chosen = {method: choose(method, lr=preset.rate(name)) for method in chosen}
+            work.append(_remaining_tasks(name, sampler, chosen, own.indices(counts[name]), done))
         logger.info(
             "%s at %d pixels, in %s on %s. %d scores to make%s.",
             *(weights.name, image_size, precision, device_name(hardware)),
             sum(len(task.methods) for tasks in work for task in tasks),
             f", beside the {len(done)} already in {out}" if done else "",
         )
-        meter = Meter("evaluating", sum(map(count_passes, work)), progress)
-        log, scores = None if out is None else Log(Path(out)), list(run.scores)
+
+        task = "evaluating" if own.count == 1 else f"shard {own}"
+        meter = Meter(task, sum(map(count_passes, work)), progress)
+        scores: list[Score] = []
+        keep = recorder.append if recorder else scores.append
         for store, tasks in zip(opened, work, strict=True):
-            for score in Scorer(store, tasks, encoder, memory_limit, meter):
-                if log is not None:
-                    log.append(score)
-                scores.append(score)
-    return Run(run.manifest, scores)
+            for score in Scorer(store, tasks, encoder, memory_limit, meter, paper):
+                keep(score)
+    return Run(manifest, scores) if out is None else load_run(out)
 
 
 def _require_distinct_names(stores: Sequence[Store]) -> None:
@@ -119,55 +162,53 @@ def _remaining_tasks(
     dataset: str,
     sampler: Sampler,
     methods: dict[str, Method],
-    episodes: int,
+    indices: range,
     done: set[tuple[str, str, int]],
 ) -> list[Task]:
     return [
         Task(sampler.episode(index), left, sampler.learning_seed(index))
-        for index in range(episodes)
+        for index in indices
         if (left := {n: m for n, m in methods.items() if (dataset, n, index) not in done})
     ]
 
 
-def _describe(
-    stores: Sequence[Store],
-    methods: dict[str, Method],
-    episodes: int,
-    sampling: dict[str, Any],
-    backbone: Backbone,
-    encoder: Encoder,
-    precision: str,
-) -> Manifest:
-    libraries = {name: version(name) for name in ("torch", "timm", "numpy", "pillow")}
-    content = {
-        "settings": {
-            **sampling,
-            "weights": backbone.fingerprint(),
-            "image_size": encoder.image_size,
-            "resize": "squash",
-            "mean": backbone.conventions.mean,
-            "std": backbone.conventions.std,
-            "precision": precision,
-        },
-        "datasets": {
-            store.name: {"fingerprint": store.fingerprint, "partial": store.spec.partial}
-            for store in stores
-        },
-        "methods": {name: method.describe() for name, method in methods.items()},
-        "planned": {store.name: dict.fromkeys(methods, episodes) for store in stores},
-        "launches": [
-            {
-                "started": datetime.now(UTC).isoformat(timespec="seconds"),
-                "backbone": backbone.name,
-                "stores": [str(store.path) for store in stores],
-                "device": device_name(encoder.device),
-                "versions": {
-                    "fsl-wfrm": __version__,
-                    "python": platform.python_version(),
-                    **libraries,
-                },
-            }
-        ],
-    }
-    # Through JSON, so that it compares equal to a stored copy even if given NumPy's numbers.
+def _manifest(**content: Any) -> Manifest:
+    """Through JSON, so that it compares equal to a stored copy even if given NumPy's numbers."""
     return Manifest(**json.loads(json.dumps(content, default=lambda number: number.item())))
+
+
+def _describe_inputs(backbone: Backbone, image_size: int, paper: bool) -> dict[str, Any]:
+    return {
+        "weights": backbone.fingerprint(),
+        "image_size": image_size,
+        "resize": "paper" if paper else "squash",
+        "mean": [0.5] * 3 if paper else backbone.conventions.mean,
+        "std": [0.5] * 3 if paper else backbone.conventions.std,
+    }
+
+
+def _describe_data(store: Store) -> dict[str, Any]:
+    spec = store.spec
+    return {"fingerprint": store.fingerprint, "official": spec.official, "partial": spec.partial}
+
+
+def _describe_method(method: Method, paper_rates: bool) -> dict[str, Any]:
+    description = method.describe()
+    if paper_rates and method.adapter is not None:
+        description["schedule"]["lr"] = "paper"
+    return description
+
+
+def _describe_launch(
+    stores: Sequence[Store], backbone: Backbone, encoder: Encoder, shard: Shard
+) -> dict[str, Any]:
+    libraries = {name: version(name) for name in ("torch", "timm", "numpy", "pillow")}
+    return {
+        "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        "backbone": backbone.name,
+        "authors_checkpoint": preset.could_be_the_authors(backbone),
+        "stores": [str(store.path) for store in stores],
+        "shard": str(shard),
+        "device": device_name(encoder.device),
+        "versions": {"fsl-wfrm": __version__, "python": platform.python_version(), **libraries},
+    }

@@ -47,7 +47,7 @@ class Tuner:
         adapter, schedule = method.adapter, method.schedule
         assert adapter is not None
         self.encoder, self.method, self.tokens = encoder, method, tokens
-        labels = labels.to(encoder.device)
+        labels = labels.to(encoder.device, copy=True)  # Autograd refuses inference tensors.
         start = chunking or Chunking.plan(encoder, UNADAPTED, max_memory)
         self.adapter = start.attempt(
             lambda: adapter.start(

@@ -2,8 +2,6 @@
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 
 import torch
@@ -11,10 +9,10 @@ from torch import Tensor
 
 from fsl_wfrm import __version__
 from fsl_wfrm.adapters.backbone import load_backbone
-from fsl_wfrm.adapters.hardware import PRECISIONS, choose_device, choose_precision
+from fsl_wfrm.adapters.hardware import PRECISIONS, choose_device, choose_precision, own_modes
 from fsl_wfrm.adapters.vit import MAX_IMAGE_SIZE, UNADAPTED, Encoder
 from fsl_wfrm.deploy.model import Model
-from fsl_wfrm.errors import InputError, require_choice, require_integer
+from fsl_wfrm.errors import require_choice, require_integer
 from fsl_wfrm.fewshot.chunks import Chunking
 from fsl_wfrm.fewshot.finetune import Fitted, encode, fine_tune, fit_frozen
 from fsl_wfrm.fewshot.memory import parse_size
@@ -67,13 +65,12 @@ class Fitter:
     ) -> None:
         self.support, self.settings, self.progress = support, settings, progress
         self._limit = parse_size(settings.max_memory)
-        self._backbone = load_backbone(settings.backbone)
         device = choose_device(settings.device)
         self._precision = choose_precision(settings.precision, device)
-        self._exact = Encoder(self._backbone, settings.image_size, device)
-
         meter, parts = Meter("encoding", len(support.labels), progress), []
-        with _own_precision(device):
+        with own_modes(device):
+            self._backbone = load_backbone(settings.backbone)
+            self._exact = Encoder(self._backbone, settings.image_size, device)
             for batch in support.pixels.split(64):
                 parts.append(encode(self._exact, batch, max_memory=self._limit))
                 meter.advance(len(batch))
@@ -89,7 +86,7 @@ class Fitter:
         support, folds = self.support, self._folds()
         passes = sum(int(seen.sum()) for seen, _ in folds) * self.method.schedule.steps
         meter, correct = Meter("validating", passes, self.progress), 0
-        with _own_precision(self._exact.device):
+        with own_modes(self._exact.device):
             for seen, held_out in folds:
                 # A class whose only image is a copy of a held-out one drops out of this fold.
                 present, labels = support.labels[seen].unique(return_inverse=True)
@@ -103,7 +100,7 @@ class Fitter:
 
     def fit(self) -> Model:
         support = self.support
-        with _own_precision(self._exact.device):
+        with own_modes(self._exact.device):
             if self.method.adapter is None:
                 fitted = fit_frozen(self.method, self._frozen, support.labels)
             else:
@@ -158,11 +155,3 @@ class Fitter:
         dealt = (rows[start::FOLDS] for start in range(min(FOLDS, len(rows))))
         folds = [(~torch.isin(support.identities, support.identities[r]), r) for r in dealt]
         return [(seen, held_out) for seen, held_out in folds if seen.any()]
-
-
-@contextmanager
-def _own_precision(device: torch.device) -> Iterator[None]:
-    if torch.is_inference_mode_enabled():
-        raise InputError("Fitting needs gradients. Call it outside torch.inference_mode().")
-    with torch.autocast(device.type, enabled=False):
-        yield

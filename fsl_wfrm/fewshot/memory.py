@@ -1,6 +1,7 @@
 """How much memory a fine-tuning step may use."""
 
 import ctypes
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -33,6 +34,7 @@ def spare_bytes(device: torch.device, limit: int | None) -> int:
         _return_freed_memory()
         used = psutil.Process().memory_info().rss
         free = min([psutil.virtual_memory().available, *container_headroom()])
+        free //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # torchrun's workers all plan at once.
     return int(free if limit is None else min(free, limit - used))
 
 

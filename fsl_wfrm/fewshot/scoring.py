@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fsl_wfrm.adapters.vit import UNADAPTED, Encoder
 from fsl_wfrm.episodes import Episode, Store
-from fsl_wfrm.episodes.images import squash
+from fsl_wfrm.episodes.images import paper_pixels, squash
 from fsl_wfrm.episodes.parallel import map_ahead
 from fsl_wfrm.errors import DivergenceError
 from fsl_wfrm.fewshot.chunks import Chunking
@@ -21,7 +21,8 @@ from fsl_wfrm.fewshot.methods import Method
 from fsl_wfrm.progress import Meter
 from fsl_wfrm.results.log import Score
 
-# Episodes being decoded while one is fitted. Each holds up to 150 MB of pixels at size 224.
+# Episodes being decoded while one is fitted. At size 224, each is up to 150 MB, or 600 MB in
+# the paper's floating-point pixels.
 _EPISODES_AHEAD = {"cpu": 1, "cuda": 6}
 
 
@@ -66,9 +67,10 @@ class Scorer:
         encoder: Encoder,
         max_memory: int | None,
         meter: Meter,
+        paper: bool,
     ) -> None:
         self.store, self.tasks, self.encoder = store, tasks, encoder
-        self.max_memory, self.meter = max_memory, meter
+        self.max_memory, self.meter, self.paper = max_memory, meter, paper
         self._features: dict[int, np.ndarray] = {}
         self._uses = Counter(image for task in tasks if task.has_frozen for image in task.images)
 
@@ -91,9 +93,13 @@ class Scorer:
 
     def _decode(self, indices: Sequence[int]) -> tuple[Sequence[int], Tensor]:
         size = self.encoder.image_size
-        pixels = np.empty((len(indices), size, size, 3), np.uint8)
+        shape, dtype = ((3, size, size), "float32") if self.paper else ((size, size, 3), "uint8")
+        pixels, resize = (
+            np.empty((len(indices), *shape), dtype),
+            paper_pixels if self.paper else squash,
+        )
         for row, index in enumerate(indices):
-            pixels[row] = squash(self.store.image(index), size)
+            pixels[row] = resize(self.store.image(index), size)
         return indices, torch.from_numpy(pixels)
 
     def _score(

@@ -47,10 +47,13 @@ class Log:
         self.path = folder / PATTERN.replace("*", launch)
 
     def append(self, score: Score) -> None:
-        with self.path.open("a") as file:
-            file.write(json.dumps({**asdict(score), "accuracy": score.accuracy}) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
+        try:
+            with self.path.open("a") as file:
+                file.write(json.dumps({**asdict(score), "accuracy": score.accuracy}) + "\n")
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self.path)) from error
 
 
 def read_scores(folder: Path) -> Iterator[Score]:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -67,6 +67,35 @@ class Manifest:
                     found += _differences(name, ours[name], theirs[name])
         return found
 
+    def only(self, pairs: set[tuple[str, str]]) -> "Manifest":
+        """The part that concerns these datasets and methods."""
+        datasets, methods = ({pair[part] for pair in pairs} for part in (0, 1))
+        return replace(
+            self,
+            datasets={name: entry for name, entry in self.datasets.items() if name in datasets},
+            methods={name: entry for name, entry in self.methods.items() if name in methods},
+            planned={
+                dataset: {name: count for name, count in counts.items() if name in methods}
+                for dataset, counts in self.planned.items()
+                if dataset in datasets
+            },
+        )
+
+    def facts(self) -> list[tuple[str, object]]:
+        """The settings, for people."""
+        facts = [
+            (k, launch.get(k)) for launch in self.launches[-1:] for k in ("backbone", "device")
+        ]
+        facts += [
+            (key.replace("_", " "), "by the protocol" if value is None else value)
+            for key, value in self.settings.items()
+        ]
+        for name, parts in self.methods.items():
+            settings = (parts.get("schedule") or {}) | (parts.get("perturbation") or {})
+            shown = [f"{k} {settings[k]}" for k in ("steps", "lr", "rho", "alpha") if k in settings]
+            facts.append((name, ", ".join(shown) if parts.get("adapter") else "frozen"))
+        return facts
+
     def merged(self, other: "Manifest") -> "Manifest":
         planned = {dataset: dict(counts) for dataset, counts in self.planned.items()}
         for dataset, counts in other.planned.items():
@@ -86,4 +115,5 @@ def _differences(path: str, first: object, second: object) -> Iterator[str]:
         for key in first | second:
             yield from _differences(f"{path} {key}".strip(), first.get(key), second.get(key))
     elif first != second:
+        first, second = (v[:20] if isinstance(v, str) else v for v in (first, second))  # Hashes.
         yield f"{path} is {json.dumps(first)} in one and {json.dumps(second)} in the other"

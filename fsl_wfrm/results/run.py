@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Iterable
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from fsl_wfrm.errors import InputError, require_choice
-from fsl_wfrm.results.log import PATTERN, Score, read_scores
-from fsl_wfrm.results.manifest import FILE_NAME, Manifest
+from fsl_wfrm.results.log import Score, read_scores
+from fsl_wfrm.results.manifest import Manifest
 from fsl_wfrm.results.statistics import mean_and_ci95
 
 Row = dict[str, Any]
@@ -22,10 +24,22 @@ class Run:
         for score in scores:
             unique.setdefault(score.key, score)
         self.scores = tuple(unique[key] for key in sorted(unique))
+        self._grouped = {
+            pair: tuple(group) for pair, group in groupby(self.scores, lambda score: score.key[:2])
+        }
+        self.is_disjoint = bool(manifest.settings.get("disjoint"))
+
+    def scores_of(self, dataset: str, method: str) -> tuple[Score, ...]:
+        return self._grouped.get((dataset, method), ())
 
     def accuracies(self, dataset: str, method: str) -> dict[int, float]:
         """Percent correct, by episode index."""
-        return {s.index: s.accuracy for s in self.scores if s.key[:2] == (dataset, method)}
+        return {score.index: score.accuracy for score in self.scores_of(dataset, method)}
+
+    def gains(self, dataset: str, method: str, baseline: str) -> list[float]:
+        """The differences on the episodes that both methods have."""
+        own, base = self.accuracies(dataset, method), self.accuracies(dataset, baseline)
+        return [own[index] - base[index] for index in own if index in base]
 
     def summary(self, baseline: str | None = None) -> list[Row]:
         """The rows of `fsl-wfrm report --format json`.
@@ -34,18 +48,17 @@ class Run:
         """
         if baseline is not None:
             require_choice("baseline", baseline, self.manifest.methods)
-        rows = []
+        rows, interval = [], partial(mean_and_ci95, student=self.is_disjoint)
         for dataset, methods in self.manifest.planned.items():
-            base = {} if baseline is None else self.accuracies(dataset, baseline)
             for method in methods:
                 own = self.accuracies(dataset, method)
                 if not own:
                     continue
                 row: Row = {"dataset": dataset, "method": method, "episodes": len(own)}
-                row["accuracy"], row["ci95"] = mean_and_ci95(list(own.values()))
+                row["accuracy"], row["ci95"] = interval(list(own.values()))
                 if baseline is not None:
-                    gains = [own[index] - base[index] for index in own if index in base]
-                    row["gain"], row["gain_ci95"] = mean_and_ci95(gains) if gains else (None, None)
+                    gains = self.gains(dataset, method, baseline)
+                    row["gain"], row["gain_ci95"] = interval(gains) if gains else (None, None)
                 if self.manifest.datasets[dataset].get("partial"):
                     row["partial"] = True
                 rows.append(row)
@@ -53,12 +66,17 @@ class Run:
 
     def unfinished(self) -> list[str]:
         """A sentence for each dataset and method with fewer episodes than were asked for."""
-        return [
-            f"{method} on {dataset} has {done} of its {count} episodes."
-            for dataset, methods in self.manifest.planned.items()
-            for method, count in methods.items()
-            if (done := len(self.accuracies(dataset, method))) < count
-        ]
+        sentences = []
+        for dataset, methods in self.manifest.planned.items():
+            for method, count in methods.items():
+                done = self.accuracies(dataset, method)
+                if missing := [str(index) for index in range(count) if index not in done]:
+                    listed = ", ".join(missing[:8]) + (" and more" if len(missing) > 8 else "")
+                    sentences.append(
+                        f"{method} on {dataset} has {count - len(missing)} of its {count} "
+                        f"episodes, and lacks {listed}."
+                    )
+        return sentences
 
     def __repr__(self) -> str:
         names = f"datasets={list(self.manifest.datasets)}, methods={list(self.manifest.methods)}"
@@ -77,22 +95,3 @@ def load_run(folder: str | os.PathLike[str], *more: str | os.PathLike[str]) -> R
             )
         manifest = manifest.merged(other)
     return Run(manifest, (s for path in (folder, *more) for s in read_scores(Path(path))))
-
-
-def extend_run(folder: Path, manifest: Manifest) -> Run:
-    """Start a run in `folder`, or add this work to the run that is there. Returns what is done."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file. Give --out a folder for the run.")
-    if (folder / FILE_NAME).exists():
-        existing = Manifest.read(folder)
-        if differences := existing.differences(manifest):
-            raise InputError(
-                f"The run in {folder} was made differently from this one: "
-                f"{'; '.join(differences)}. Use its settings, or another --out."
-            )
-        manifest = existing.merged(manifest)
-    elif any(folder.glob(PATTERN)):
-        raise InputError(f"{folder} has scores but no {FILE_NAME}. Restore it, or change --out.")
-    run = Run(manifest, read_scores(folder))
-    manifest.write(folder)
-    return run

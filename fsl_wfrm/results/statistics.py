@@ -1,14 +1,39 @@
-"""95% intervals."""
+"""95% intervals, and ranks."""
 
 import math
 from collections.abc import Sequence
-from statistics import fmean, pstdev
+from statistics import fmean, pstdev, stdev
 
 
-def mean_and_ci95(values: Sequence[float]) -> tuple[float, float | None]:
-    """The mean, and Meta-Dataset's 1.96·σ/√n (population σ). One value gives no interval."""
-    half_width = 1.96 * pstdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
-    return fmean(values), half_width
+def mean_and_ci95(values: Sequence[float], *, student: bool = False) -> tuple[float, float | None]:
+    """The mean and its half-width: Student's, or Meta-Dataset's 1.96·σ/√n with the population's σ.
+
+    One value gives no interval.
+    """
+    count = len(values)
+    if count < 2:
+        return fmean(values), None
+    if not student:
+        return fmean(values), 1.96 * pstdev(values) / math.sqrt(count)
+    from scipy.special import stdtrit  # Slow to import.
+
+    return fmean(values), float(stdtrit(count - 1, 0.975)) * stdev(values) / math.sqrt(count)
+
+
+def tied_ranks(results: Sequence[tuple[float, float]]) -> list[float]:
+    """Meta-Dataset's ranks, from means and half-widths.
+
+    The best method that is left shares its rank with all that an unpaired z-test cannot tell
+    from it. Ties do not chain.
+    """
+    ranks, left = [0.0] * len(results), list(range(len(results)))
+    while left:
+        best, width = results[max(left, key=lambda index: results[index][0])]
+        tied = [i for i in left if best - results[i][0] <= math.hypot(width, results[i][1])]
+        for index in tied:
+            ranks[index] = len(results) - len(left) + (len(tied) + 1) / 2
+        left = [index for index in left if index not in tied]
+    return ranks
 
 
 def wilson_interval(successes: int, trials: int) -> tuple[float, float]:

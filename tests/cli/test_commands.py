@@ -50,6 +50,8 @@ def test_from_folders_to_a_report(cli, evaluate, tmp_path):
         (["--backbone", "missing.pth"], "missing.pth does not exist"),
         (["--backbone", __file__], "not a weights file"),
         (["--image-size", 30], "multiple of the patch size"),
+        (["--shard", "4/3"], "--shard must"),
+        (["--disjoint", "--way", 7, "--shot", 2], "runs out of images"),
         (["--episodes", 0], "--episodes must"),
         (["--steps", -1], "--steps must"),
         (["--lr", "nan"], "--lr must"),

@@ -144,3 +144,23 @@ def test_mistakes(cli, fit, images, toy_model, tmp_path):
     cli("predict", photo, photo).assert_refused("not an fsl-wfrm model")
     (images / "bird").mkdir()
     fit(images).assert_refused('no images: "bird"')
+
+
+def test_files_of_other_kinds_are_never_written_over(
+    cli, fit, images, toy_model, toy_store, tiny_backbone, tmp_path
+):
+    for original in (toy_store, tiny_backbone):
+        copy = tmp_path / original.name
+        shutil.copy(original, copy)
+        fit(images, "--out", copy).assert_refused("is not an fsl-wfrm model")
+        cli("export", toy_model, copy).assert_refused("is not an .onnx file")
+        assert copy.read_bytes() == original.read_bytes()
+    os.mkfifo(tmp_path / "pipe")
+    fit(images, "--out", tmp_path / "pipe").assert_refused("pipe")
+
+
+def test_a_private_model_stays_private(fit, images, model):
+    model.touch(0o600)
+    assert fit(images, "--embed-backbone").status == 0
+    assert model.stat().st_mode & 0o777 == 0o600
+    assert b'\\"name\\": \\"tiny.safetensors' in model.read_bytes()

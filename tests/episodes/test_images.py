@@ -6,8 +6,10 @@ import zlib
 import numpy as np
 import pillow_heif
 import pytest
+import torch
 from PIL import Image
 from sklearn.datasets import load_sample_image
+from torchvision.transforms.functional import center_crop
 
 from fsl_wfrm.episodes import images
 from fsl_wfrm.episodes.images import UnreadableImage, decode, starts_like_an_image
@@ -152,3 +154,20 @@ def test_heic_without_the_extra_names_it(monkeypatch):
     monkeypatch.setattr(images, "_formats", lambda: ("JPEG", "PNG"))
     with pytest.raises(UnreadableImage, match="`heic` extra"):
         decode(encoded(Image.fromarray(RGB), "HEIF"), "x")
+
+
+def test_unusual_deep_tiffs():
+    assert_reads_as(encoded(Image.fromarray(GREY.astype(np.int32)), "TIFF"), as_rgb(GREY))
+    data = encoded(Image.fromarray(GREY.astype(np.uint16) * 257), "TIFF")
+    black_is_zero, white_is_zero = (struct.pack("<HHII", 262, 3, 1, value) for value in (1, 0))
+    assert_reads_as(data.replace(black_is_zero, white_is_zero), as_rgb(255 - GREY))
+
+
+@pytest.mark.parametrize(("size", "larger"), [(224, 256), (84, 92)])
+def test_the_papers_pixels_equal_torchvisions(size, larger):
+    sharp = as_rgb(MASK * 255).astype(np.uint8)
+    pixels = torch.from_numpy(sharp).permute(2, 0, 1) / 127.5 - 1
+    resized = torch.nn.functional.interpolate(pixels[None], larger, mode="bicubic", antialias=True)
+    ours = images.paper_pixels(Image.fromarray(sharp), size)
+    np.testing.assert_allclose(ours, center_crop(resized[0], size), atol=1e-4)
+    assert ours.max() > 1.05

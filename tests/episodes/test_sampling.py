@@ -1,5 +1,5 @@
-import json
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,11 +9,10 @@ from scipy.stats import chisquare
 
 from fsl_wfrm import InputError
 from fsl_wfrm.episodes import Sampler
-from fsl_wfrm.episodes.sizes import query_size, support_shots
+from fsl_wfrm.episodes.draws import Buffer
 from fsl_wfrm.episodes.spec import ClassSpec, DatasetSpec
-from tests.helpers import DATA, SpecOnly, shared
+from tests.helpers import SpecOnly
 
-OFFICIAL = json.loads((DATA / "sampler_statistics.json").read_text())
 seeds = st.integers(0, 2**40)
 
 
@@ -52,48 +51,6 @@ def test_any_size_can_be_fixed(sizes, way, shot, query, seed):
     assert way in (None, episode.way)
     assert query in (None, episode.query)
     assert shot is None or set(episode.shots) == {shot}
-
-
-@pytest.mark.parametrize("example", OFFICIAL["worked_examples"])
-def test_the_official_worked_examples(example):
-    sizes = example["images_per_class"]
-    query = query_size(sizes)
-    assert query == example["query_per_class"]
-    assert support_shots(sizes, query, example["beta"], example["alpha"]) == example["shots"]
-
-
-def official_test_split(dataset):
-    if dataset in OFFICIAL["extra_class_sizes"]:
-        return SpecOnly.of(OFFICIAL["extra_class_sizes"][dataset])
-    spec = json.loads(shared(f"meta-dataset/dataset_specs/{dataset}_dataset_spec.json").read_text())
-    sizes = [spec["images_per_class"][str(i)] for i in range(len(spec["class_names"]))]
-    if dataset != "omniglot":
-        return SpecOnly.of(sizes[-spec["classes_per_split"]["TEST"] :])
-    groups = [str(g) for g in range(30, 50) for _ in range(spec["classes_per_superclass"][str(g)])]
-    return SpecOnly.of(sizes[-len(groups) :], groups)
-
-
-@pytest.mark.parametrize(
-    ("dataset", "protocol", "options"),
-    [
-        *((name, "standard", {}) for name in ("omniglot", "fungi", "mscoco", "dtd", "mnist")),
-        *((name, "varying_way_5shot", {"shot": 5}) for name in ("omniglot", "fungi")),
-    ],
-)
-def test_sizes_agree_with_the_official_sampler(dataset, protocol, options):
-    sampler, count = Sampler(official_test_split(dataset), **options), 1500
-    episodes = [sampler.episode(index) for index in range(count)]
-    ours = {
-        "ways": [e.way for e in episodes],
-        "support_size": [sum(e.shots) for e in episodes],
-        "query_per_class": [e.query for e in episodes],
-        "episode_min_shots": [min(e.shots) for e in episodes],
-        "episode_max_shots": [max(e.shots) for e in episodes],
-    }
-    official = OFFICIAL["protocols"][protocol][dataset]
-    for name in ours.keys() & official.keys():
-        tolerance = 4.5 * official[name]["std"] * (1 / count + 1 / 20000) ** 0.5
-        assert np.mean(ours[name]) == pytest.approx(official[name]["mean"], abs=tolerance), name
 
 
 def test_every_image_is_equally_likely_in_support_and_in_query():
@@ -147,6 +104,8 @@ def test_other_splits_and_the_stores_name_change_no_episode():
         ([9] * 8, list("aaaaabbb"), {"way": 6}, "largest has 5"),
         ([9] * 5, None, {"split": "valid"}, "no val split"),
         ([9] * 5, None, {"split": "dev"}, "Unknown split"),
+        ([9] * 5, None, {"protocol": "5-way-1-shot", "way": 3}, "Leave them out"),
+        ([9] * 5, None, {"disjoint": True, "image_sampling": "buffer"}, "its own way"),
         ([9] * 5, None, {"way": 1}, "--way must"),
         ([9] * 5, None, {"shot": 0}, "--shot must"),
         ([9] * 5, None, {"query": 2.5}, "--query must"),
@@ -155,3 +114,64 @@ def test_other_splits_and_the_stores_name_change_no_episode():
 def test_impossible_requests_fail_before_any_episode(sizes, groups, options, message):
     with pytest.raises(InputError, match=message):
         Sampler(SpecOnly.of(sizes, groups), **options)
+
+
+def test_a_graph_episode_takes_every_leaf_of_one_node_in_order():
+    names = [f"c{i}" for i in range(70)]
+    graph = {"root": ["a", "b", *names[9:]], "a": names[:6], "b": ["few", *names[3:6]]}
+    graph |= {"few": names[5:9]}  # Too small, and shares a leaf with its parent.
+    store = SpecOnly(replace(SpecOnly.of([4] * 70).spec, graph={"test": graph}))
+    drawn = Counter(
+        e.classes if e.way < 50 else e.way for e in map(Sampler(store).episode, range(600))
+    )
+    assert set(drawn) == {tuple(names[:6]), tuple(names[3:9]), 50}
+    assert chisquare(list(drawn.values())).pvalue > 0.001
+    assert {Sampler(store, way=7).episode(index).way for index in range(9)} == {7}
+
+
+@given(st.integers(6, 2600), seeds)
+def test_the_buffer_streams_each_class_in_passes(size, seed):
+    stream, random, seen = Buffer([size]), np.random.RandomState(seed % 2**32), []
+    count = size // 3 + 1
+    for _ in range(2):
+        seen += stream.draw(random, 0, count)
+    assert len(set(seen)) == len(seen)
+    assert all(position < min(size, 1000 + step) for step, position in enumerate(seen))
+    fresh = stream.draw(random, 0, count)  # Too few are left, so they are discarded.
+    assert len(set(fresh)) == count
+    assert all(position < 1000 + step for step, position in enumerate(fresh))
+
+
+def test_a_record_waits_a_geometric_time_in_the_buffer():
+    drawn = np.array(Buffer([10**6]).draw(np.random.RandomState(0), 0, 30_000))
+    waits = (np.arange(30_000) - (drawn - 999))[10_000:]
+    assert (waits.mean(), waits.std()) == pytest.approx((999, 999), rel=0.04)
+
+
+@pytest.mark.parametrize("options", [{"image_sampling": "buffer"}, {"disjoint": True}])
+def test_episodes_with_state_are_the_same_in_any_order(options):
+    store = SpecOnly.of([1500] * 7)
+    in_order = list(map(Sampler(store, **options).episode, range(8)))
+    shuffled = Sampler(store, **options)
+    for index in (5, 7, 0, 5, 5, 2):
+        assert shuffled.episode(index) == in_order[index]
+        assert_well_formed(in_order[index], store.spec)
+
+
+@given(
+    st.lists(st.integers(150, 400), min_size=10, max_size=14), st.none() | st.integers(1, 9), seeds
+)
+def test_disjoint_episodes_share_no_image_and_go_on_while_they_can(sizes, shot, seed):
+    store = SpecOnly.of(sizes)
+    sampler = Sampler(store, shot=shot, disjoint=True, seed=seed)
+    count = sampler.count(600)
+    episodes = list(map(sampler.episode, range(count)))
+    used = [
+        image for episode in episodes for image in episode.support_images + episode.query_images
+    ]
+    assert len(used) == len(set(used))
+    left = np.array(sizes) - np.histogram(used, store.spec.starts)[0]
+    assert (left >= (shot or 1) + 10).sum() < 5
+    assert_well_formed(episodes[-1], store.spec)
+    with pytest.raises(InputError, match=f"only {count} disjoint"):
+        sampler.episode(count)

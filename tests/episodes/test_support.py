@@ -171,3 +171,34 @@ def test_large_and_broken_archives_are_refused_unread(root, tmp_path, monkeypatc
     (tmp_path / "cut.zip").write_bytes((tmp_path / "bomb.zip").read_bytes()[:-50])
     with pytest.raises(InputError, match="whole zip archive"):
         content(tmp_path / "cut.zip")
+
+
+@pytest.mark.parametrize("names", [["猫", "犬"], ["TNFα", "TGFβ"], ["✓", "✗"]])
+def test_utf_8_is_never_second_guessed(names, tmp_path):
+    (tmp_path / "list.csv").write_bytes("".join(f"a.png,{name}\n" for name in names * 20).encode())
+    assert [label for _, label in read_list(tmp_path / "list.csv")] == names * 20
+
+
+@pytest.mark.parametrize("header", ["", "path,label\n", "Datei,Klasse\n"])
+def test_a_faulty_first_row_is_not_taken_for_a_title(header, root, tmp_path):
+    (tmp_path / "list.csv").write_text(f"{header}photos/typo.pgn,10\n{rows()}", encoding="utf-8")
+    with pytest.raises(InputError, match=r"typo\.pgn cannot be read"):
+        content(tmp_path / "list.csv")
+
+
+def test_a_row_that_may_or_may_not_be_a_comment_is_refused(root, tmp_path):
+    (tmp_path / "list.csv").write_text("#" + rows("{label},{path}\n"), encoding="utf-8")
+    with pytest.raises(InputError, match=r"Line 1 .* comment"):
+        content(tmp_path / "list.csv")
+
+
+def test_folders_above_the_classes_are_not_silently_taken_for_them(tmp_path, caplog):
+    def tree(*parents):
+        sizes = {f"{parent}/{name}": 1 for parent in parents for name in ("cat", "dog")}
+        return write_classes(tmp_path / parents[0], sizes)
+
+    for parents in (("Training", "testing"), ("train", "test", "samples")):
+        with pytest.raises(InputError, match="splits"):
+            content(tree(*parents))
+    assert list(content(tree("2025", "2026"))) == ["2025", "2026"]
+    assert 'each has the folders "cat", "dog"' in caplog.text

@@ -70,7 +70,7 @@ def test_every_form_and_order_of_images_gives_the_same_model(tiny, tmp_path):
     classifier = tiny().fit(IMAGES, LABELS)
     expected, array = classifier.predict_proba(IMAGES), np.stack(IMAGES)
     forms = [paths, np.array(list(map(str, paths))), array, torch.tensor(array).permute(0, 3, 1, 2)]
-    for form in forms:
+    for form in [*forms, torch.tensor(array)]:
         assert np.array_equal(tiny().fit(form, LABELS).predict_proba(form), expected)
         assert classifier.predict(form[1]).tolist() == ["gull"]
     archive = shutil.make_archive(tmp_path / "d", "zip", tmp_path, "d")
@@ -124,6 +124,15 @@ def test_bad_input_is_named(images, labels, message, tiny):
         tiny().fit(images, labels)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_tensors_and_the_callers_modes_change_nothing(device, tiny):
+    expected = tiny(device=device).fit(IMAGES, LABELS).predict_proba(IMAGES)
+    with torch.inference_mode(), torch.autocast(device, torch.bfloat16):
+        tensors = torch.tensor(np.stack(IMAGES), device=device)
+        ours = tiny(device=device).fit(tensors, LABELS).predict_proba(tensors)
+    np.testing.assert_allclose(ours, expected, atol=1e-6 if device == "cpu" else 1e-2)
+
+
 def test_a_failed_fit_keeps_the_last_model(tiny):
     classifier = tiny().fit(IMAGES, LABELS)
     with pytest.raises(DivergenceError):
@@ -137,8 +146,7 @@ def test_real_flowers_from_five_photographs_each(flowers):
         [(path, name) for name, paths in flowers.items() for path in paths[part]]
         for part in (slice(5), slice(5, None))
     )
-    classifier = FewShotClassifier(image_size=112).fit(*zip(*support, strict=True))
-    assert classifier.method_ == "protonet"
+    classifier = FewShotClassifier("wfrm", image_size=112).fit(*zip(*support, strict=True))
     assert classifier.score(*zip(*queries, strict=True)) >= 0.9
 
 

@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
+from scipy.stats import ttest_1samp
 from sklearn.metrics.pairwise import cosine_similarity
 
 from fsl_wfrm import DivergenceError, InputError, evaluate
+from fsl_wfrm.adapters.backbone import load_backbone
 from fsl_wfrm.adapters.vit import Encoder
 from fsl_wfrm.episodes import Sampler, Store
 from fsl_wfrm.episodes.convert import convert
@@ -97,7 +99,7 @@ def test_each_score_is_on_disk_as_it_ends_and_a_rerun_finishes_the_rest(run, tmp
         run(out=tmp_path, progress=interrupt)
     interrupted = load_run(tmp_path)
     assert len(interrupted.scores) == 7
-    assert "wfrm on toy has 1 of its 3 episodes." in interrupted.unfinished()
+    assert "wfrm on toy has 1 of its 3 episodes, and lacks 1, 2." in interrupted.unfinished()
 
     resumed = run(out=tmp_path)
     assert untimed(resumed) == untimed(load_run(tmp_path)) == untimed(run())
@@ -117,6 +119,7 @@ def test_progress_ends_at_its_total(run):
     [
         ({"seed": 1}, "seed is 0 in one and 1 in the other"),
         ({"way": 3}, "way"),
+        ({"image_sampling": "buffer"}, "image_sampling"),
         ({"image_size": 16}, "image_size"),
         ({"rho": 2}, "wfrm perturbation rho"),
         ({"lr": 0.1}, "ett schedule lr"),
@@ -146,6 +149,9 @@ def test_divergence_is_an_error_and_never_a_score(run, tmp_path):
     with pytest.raises(DivergenceError, match=r'ett failed on episode 0 of "toy".*Lower --lr'):
         run(methods="protonet,ett", lr=1e30, out=tmp_path)
     assert [score.method for score in load_run(tmp_path).scores] == ["protonet"]
+    assert untimed(run(methods="protonet,ett", out=tmp_path)) == untimed(
+        run(methods="protonet,ett")
+    )
 
 
 def test_images_are_resized_whole(run, tmp_path):
@@ -158,3 +164,69 @@ def test_images_are_resized_whole(run, tmp_path):
             image.save(tmp_path / "d" / str(label) / name)
     store = convert(tmp_path / "d", tmp_path / "s.h5")
     assert run(stores=store, methods="protonet", way=2).summary()[0]["accuracy"] == 100
+
+
+def test_the_callers_modes_change_nothing(run, logits):
+    run(episodes=1)
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        run(episodes=1)
+    torch.testing.assert_close(logits[4:], logits[:4], rtol=0, atol=0)
+
+
+def test_other_weights_are_refused(run, tmp_path):
+    run(out=tmp_path / "run", episodes=1)
+    save_file(tiny_vit(seed=1).state_dict(), tmp_path / "b.safetensors", {"num_heads": "2"})
+    with pytest.raises(InputError, match="weights is"):
+        run(out=tmp_path / "run", backbone=tmp_path / "b.safetensors")
+
+
+def test_the_paper_preset_sets_rates_pixels_and_sampling_together(run, logits, tmp_path, caplog):
+    images = write_classes(tmp_path / "images", dict.fromkeys("abcde", 6))
+    names = {"omniglot": 5e-4, "traffic_sign": 5e-3, "dtd": 1e-3}
+    stores = [convert(images, tmp_path / f"{name}.h5") for name in names]
+    options = {"methods": "wfrm", "episodes": 1, "paper": True}
+    settings = run(stores=stores, **options).manifest.settings
+    assert (settings["image_sampling"], settings["resize"]) == ("buffer", "paper")
+    assert "saw ImageNet's test classes" in caplog.text
+    for rate in names.values():
+        run(stores=stores[0], lr=rate, **options)
+    torch.testing.assert_close(logits[:3], logits[3:], rtol=0, atol=0)
+    run(stores=stores[0], lr=5e-4, image_sampling="buffer", **options | {"paper": False})
+    assert not torch.allclose(logits[0], logits[-1], atol=1e-3)
+
+
+def test_the_paper_preset_asks_for_dino_and_knows_a_training_checkpoint(
+    run, tmp_path, caplog, monkeypatch
+):
+    model = tiny_vit(embed_dim=384, patch_size=16, depth=1)
+    student = {f"module.backbone.{key}": value for key, value in model.state_dict().items()}
+    torch.save({"student": student}, tmp_path / "checkpoint.pth")
+    asked = []
+    monkeypatch.setattr(
+        "fsl_wfrm.fewshot.evaluate.load_backbone",
+        lambda name: asked.append(name) or load_backbone(tmp_path / "checkpoint.pth"),
+    )
+    result = run(paper=True, backbone=None, methods="protonet")
+    assert asked == ["dino-vits16"]
+    assert result.manifest.launches[0]["authors_checkpoint"]
+    assert "saw ImageNet" not in caplog.text
+
+
+def test_disjoint_episodes_run_out_and_get_students_interval(run, caplog):
+    result = run(methods="protonet", episodes=600, way=3, shot=2, query=3, disjoint=True)
+    (row,), values = result.summary(), list(result.accuracies("toy", "protonet").values())
+    assert f"only {row['episodes']} disjoint episodes" in caplog.text
+    assert not result.unfinished()
+    low, high = ttest_1samp(values, 0).confidence_interval()
+    assert row["ci95"] == pytest.approx((high - low) / 2)
+    assert row["ci95"] > 0
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_shards_in_separate_folders_merge_into_the_whole_run(first, run, tmp_path):
+    options = {"methods": "protonet,wfrm", "episodes": 5, "image_sampling": "buffer"}
+    folders = [tmp_path / str(index) for index in range(first, first + 3)]
+    for folder in folders:
+        run(out=folder, shard=f"{folder.name}/3", **options)
+    assert len(load_run(*folders[1:]).unfinished()) == 2
+    assert untimed(load_run(*folders)) == untimed(run(**options))

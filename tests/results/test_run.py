@@ -1,26 +1,22 @@
 import csv
 import json
 
-import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from scipy.stats import sem
 
 from fsl_wfrm import InputError
 from fsl_wfrm.results import load_run
 from fsl_wfrm.results.log import Log, Score
 from fsl_wfrm.results.manifest import Manifest
-from fsl_wfrm.results.run import extend_run
-from fsl_wfrm.results.statistics import mean_and_ci95
-from fsl_wfrm.results.tables import render
+from fsl_wfrm.results.recorder import Recorder
+from fsl_wfrm.results.render import render
 
 
 def write_run(folder, results, dataset="d", seed=0, partial=False):
     """`results` maps methods to the number right out of 10 in each episode."""
     planned = {dataset: {method: len(counts) for method, counts in results.items()}}
     methods = {method: {} for method in results}
-    extend_run(
+    Recorder(
         folder, Manifest({"seed": seed}, {dataset: {"partial": partial}}, methods, planned, [])
     )
     log = Log(folder)
@@ -28,16 +24,6 @@ def write_run(folder, results, dataset="d", seed=0, partial=False):
         for index, right in enumerate(counts):
             log.append(Score(dataset, method, index, (1, 1), 5, (right // 2, -(-right // 2)), 0.1))
     return log.path
-
-
-@given(st.lists(st.integers(0, 1000).map(lambda n: n / 10), min_size=2, max_size=50))
-def test_the_interval_is_meta_datasets(values):
-    expected = (np.mean(values), 1.96 * sem(values, ddof=0))
-    assert mean_and_ci95(values) == pytest.approx(expected, abs=1e-9)
-
-
-def test_one_episode_has_no_interval():
-    assert mean_and_ci95([80.0]) == (80.0, None)
 
 
 def test_gains_are_paired_over_common_episodes(tmp_path):
@@ -100,3 +86,15 @@ def test_every_format_shows_the_same_figures(tmp_path):
     assert last == "=a|b (partial) new 2 65.00 ± 34.65 +15.00 ± 6.93 2"
     last = " ".join(render(run, "markdown").splitlines()[-1].split())
     assert last == r"| =a\|b (partial) | new | 2 | 65.00 ± 34.65 |"
+
+
+def test_a_launch_whose_settings_were_replaced_cannot_add_scores(tmp_path):
+    first, second = (
+        Recorder(tmp_path, Manifest({"seed": seed}, {"d": {}}, {"m": {}}, {"d": {"m": 1}}, []))
+        for seed in (0, 1)
+    )
+    score = Score("d", "m", 0, (1, 1), 5, (2, 3), 0.1)
+    with pytest.raises(InputError, match="seed"):
+        first.append(score)
+    second.append(score)
+    assert load_run(tmp_path).manifest.settings == {"seed": 1}

@@ -1,0 +1,37 @@
+"""The setting of the WFRM paper's Meta-Dataset table, which `--paper` selects."""
+
+import logging
+
+from fsl_wfrm.adapters.backbone import Backbone
+
+logger = logging.getLogger(__name__)
+
+BACKBONE = "dino-vits16"
+
+_RATES = dict.fromkeys(("ilsvrc_2012", "omniglot", "cu_birds", "fungi", "mscoco"), 5e-4)
+_RATES["traffic_sign"] = 5e-3
+
+
+def rate(dataset: str) -> float:
+    return _RATES.get(dataset, 1e-3)
+
+
+def could_be_the_authors(backbone: Backbone) -> bool:
+    """Their weights are a DINO training checkpoint of ViT-S/16. No hash of it is published."""
+    shape = backbone.model.get_parameter("patch_embed.proj.weight").shape
+    return backbone.from_training_checkpoint and shape == (384, 3, 16, 16)
+
+
+def explain_weights(backbone: Backbone) -> None:
+    if could_be_the_authors(backbone):
+        logger.info(
+            "Taking %s for the authors' 712-class checkpoint, which cannot be verified.",
+            backbone.name,
+        )
+    else:
+        logger.warning(
+            "%s is not the authors' 712-class checkpoint. Public DINO weights, like most others, "
+            "saw ImageNet's test classes, so these scores are not comparable with the paper's. "
+            "docs/benchmark.md says where that checkpoint is.",
+            backbone.name,
+        )

@@ -1,0 +1,108 @@
+"""A run's plots, as SVG."""
+
+import io
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from statistics import fmean
+from typing import Any
+
+import matplotlib as mpl
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import ScalarFormatter
+
+from fsl_wfrm.results.log import Score
+from fsl_wfrm.results.report import title
+from fsl_wfrm.results.run import Row, Run
+
+Points = Callable[[Score], Iterable[tuple[int, float]]]
+
+_WIDTH = 9.5
+_COLUMNS = 4
+_MARKERS = "osD^vP<>X*"
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,
+    "svg.hashsalt": "fsl-wfrm",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "font.size": 9,
+}
+
+
+def by_shot(score: Score) -> Iterable[tuple[int, float]]:
+    """Each class's shots, and the accuracy on its queries."""
+    return ((k, 100 * n / score.query) for k, n in zip(score.shots, score.correct, strict=True))
+
+
+def by_way(score: Score) -> Iterable[tuple[int, float]]:
+    return [(len(score.shots), score.accuracy)]
+
+
+def binned(points: Iterable[tuple[int, float]]) -> list[tuple[float, float]]:
+    """Mean size and mean accuracy, in bins that double: 1, 2, 3 to 4, 5 to 8 and so on."""
+    bins = defaultdict(list)
+    for size, accuracy in points:
+        bins[(size - 1).bit_length()].append((size, accuracy))
+    return [
+        (fmean(p[0] for p in bins[key]), fmean(p[1] for p in bins[key])) for key in sorted(bins)
+    ]
+
+
+def intervals(run: Run, rows: Sequence[Row], mean: str, half_width: str, label: str) -> bytes:
+    datasets = list(dict.fromkeys(map(title, rows)))
+    methods = list(dict.fromkeys(row["method"] for row in rows))
+    with mpl.rc_context(_STYLE):
+        height = 1.1 + len(datasets) * (0.2 + 0.11 * len(methods))
+        figure = Figure((_WIDTH, height), layout="constrained")
+        axes = figure.subplots()
+        for row in rows:
+            shift = 0.8 * ((methods.index(row["method"]) + 0.5) / len(methods) - 0.5)
+            colour, marker = _look(run, row["method"])
+            position = datasets.index(title(row)) + shift
+            axes.errorbar(row[mean], position, xerr=row[half_width], color=colour, fmt=marker, ms=4)
+        for stripe in range(1, len(datasets), 2):
+            axes.axhspan(stripe - 0.5, stripe + 0.5, color="0.95", zorder=0)
+        if mean == "gain":
+            axes.axvline(0, color="0.4", linewidth=0.8)
+        axes.set_yticks(range(len(datasets)), datasets)
+        axes.set(xlabel=label, ylim=(len(datasets) - 0.5, -0.5))
+        return _finish(figure, run, methods)
+
+
+def curves(run: Run, rows: Sequence[Row], points: Points, label: str) -> bytes:
+    datasets = list(dict.fromkeys(map(title, rows)))
+    columns = min(_COLUMNS, len(datasets))
+    height = math.ceil(len(datasets) / columns)
+    with mpl.rc_context(_STYLE):
+        figure = Figure((_WIDTH, 1 + 2 * height), layout="constrained")
+        panels = {
+            name: figure.add_subplot(height, columns, i + 1) for i, name in enumerate(datasets)
+        }
+        for row in rows:
+            scores = run.scores_of(row["dataset"], row["method"])
+            sizes, means = zip(*binned(p for score in scores for p in points(score)), strict=True)
+            colour, marker = _look(run, row["method"])
+            panels[title(row)].plot(sizes, means, color=colour, marker=marker, ms=3, linewidth=1)
+        for name, panel in panels.items():
+            panel.set_title(name)
+            panel.set_xscale("log", base=2)
+            panel.xaxis.set_major_formatter(ScalarFormatter())
+        figure.supxlabel(label)
+        figure.supylabel("Accuracy (%)")
+        return _finish(figure, run, list(dict.fromkeys(row["method"] for row in rows)))
+
+
+def _look(run: Run, method: str) -> tuple[str, str]:
+    """The same colour and marker in every plot."""
+    position = list(run.manifest.methods).index(method)
+    return f"C{position}", _MARKERS[position % len(_MARKERS)]
+
+
+def _finish(figure: Figure, run: Run, methods: Sequence[str]) -> bytes:
+    looks = [_look(run, method) for method in methods]
+    handles = [Line2D([], [], color=colour, marker=marker, ms=4) for colour, marker in looks]
+    figure.legend(handles, methods, loc="outside upper center", ncols=6, frameon=False)
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="svg", metadata={"Date": None})
+    return buffer.getvalue()

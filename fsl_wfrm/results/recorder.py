@@ -1,0 +1,62 @@
+"""Adding scores to a run folder that other workers may be adding to as well."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from filelock import FileLock
+
+from fsl_wfrm.errors import InputError
+from fsl_wfrm.results.log import PATTERN, Log, Score, read_scores
+from fsl_wfrm.results.manifest import FILE_NAME, Manifest
+
+
+class Recorder:
+    """Starts a run in `folder`, or extends the one that is there."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        if folder.exists() and not folder.is_dir():
+            raise InputError(f"{folder} is a file. Give --out a folder for the run.")
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder, self._manifest = folder, manifest
+        self._log, self._lock = Log(folder), FileLock(folder / ".lock")
+        self._checked: set[tuple[str, str]] = set()
+        with self._lock:
+            scores = list(read_scores(folder))
+            self._joined(scores).write(folder)
+        self.done = {score.key for score in scores}
+
+    def append(self, score: Score) -> None:
+        if score.key[:2] in self._checked:
+            self._log.append(score)
+            return
+        # Until it has a score, another launch may have replaced this part of the manifest.
+        with self._lock:
+            stored = Manifest.read(self._folder)
+            self._require_same(stored)
+            if score.method not in stored.planned.get(score.dataset, {}):
+                stored.merged(self._manifest).write(self._folder)
+            self._log.append(score)
+        self._checked.add(score.key[:2])
+
+    def _joined(self, scores: Sequence[Score]) -> Manifest:
+        if not (self._folder / FILE_NAME).exists():
+            if any(self._folder.glob(PATTERN)):
+                raise InputError(
+                    f"{self._folder} has scores but no {FILE_NAME}. Restore it, or change --out."
+                )
+            return self._manifest
+        existing = Manifest.read(self._folder)
+        if existing.differences(self._manifest):
+            # Settings bind only once they have made a score, so a failed start can be corrected.
+            if not scores:
+                return self._manifest
+            existing = existing.only({score.key[:2] for score in scores})
+            self._require_same(existing)
+        return existing.merged(self._manifest)
+
+    def _require_same(self, existing: Manifest) -> None:
+        if differences := existing.differences(self._manifest):
+            raise InputError(
+                f"The run in {self._folder} was made differently from this one: "
+                f"{'; '.join(differences)}. Use its settings, or another --out."
+            )

@@ -1,0 +1,86 @@
+"""A run's report in each format."""
+
+import json
+import re
+from collections.abc import Sequence
+
+from fsl_wfrm.errors import require_choice
+from fsl_wfrm.results.report import Report, Table
+from fsl_wfrm.results.run import Row, Run
+from fsl_wfrm.results.tables import aligned, csv_line, markdown
+
+FORMATS = ("table", "json", "csv", "markdown", "latex", "html")
+
+_COLUMNS = ("dataset", "method", "episodes", "accuracy", "ci95")
+_OPTIONAL_COLUMNS = ("gain", "gain_ci95", "rank", "partial", "published", "differs")
+_LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "±": r"$\pm$",
+    "[": "{[}",
+    **{mark: f"${mark}$" for mark in "<>|"},
+    **{mark: f"\\{mark}" for mark in "&%$#_{}"},
+}
+
+
+def render(
+    run: Run,
+    style: str = "table",
+    baseline: str | None = None,
+    *,
+    overall: bool | None = None,
+    published: bool | None = None,
+) -> str:
+    """People get the overall and published rows where they apply; programs only if they ask."""
+    require_choice("format", style, FORMATS)
+    for_people = style not in ("json", "csv")
+    report = Report(
+        run,
+        baseline,
+        overall=for_people and len(run.manifest.planned) > 1 if overall is None else overall,
+        published=for_people if published is None else published,
+    )
+    if style == "json":
+        return json.dumps(report.records(), indent=2)
+    if style == "csv":
+        return _csv(report.records())
+    if style == "html":
+        from fsl_wfrm.results.page import page  # matplotlib is slow to import.
+
+        return page(report)
+    if style == "latex":
+        return "\n\n".join(map(_latex, report.wide_tables()))
+    draw, gap = (markdown, "\n\n") if style == "markdown" else (aligned, "\n")
+    return "\n\n".join(
+        gap.join(filter(None, (table.title, draw(table.lines, table.text_columns), table.note)))
+        for table in report.long_tables()
+    )
+
+
+def _csv(rows: Sequence[Row]) -> str:
+    keys = [*_COLUMNS, *(key for key in _OPTIONAL_COLUMNS if any(key in row for row in rows))]
+    flat = (row | {"differs": ". ".join(row.get("differs", ()))} for row in rows)
+    return "\n".join([csv_line(keys), *(csv_line(map(row.get, keys)) for row in flat)])
+
+
+def _latex(table: Table) -> str:
+    def escape(text: str) -> str:
+        return re.sub(".", lambda match: _LATEX.get(match[0], match[0]), text)
+
+    header, *body = (" & ".join(map(escape, line)) + r" \\" for line in table.lines)
+    return "\n".join(
+        [
+            r"\begin{table}",
+            r"\centering",
+            rf"\caption{{{escape(f'{table.title}. {table.note}')}}}",
+            rf"\begin{{tabular}}{{l{'r' * (len(table.lines[0]) - 1)}}}",
+            r"\hline",
+            header,
+            r"\hline",
+            *body,
+            r"\hline",
+            r"\end{tabular}",
+            r"\end{table}",
+        ]
+    )
