@@ -12,9 +12,10 @@ from fsl_wfrm.deploy.model import Label
 from fsl_wfrm.fewshot.supportset import SupportSet
 from fsl_wfrm.results.statistics import wilson_interval
 
-# When `auto` fine-tunes. docs/fit.md has the measurements behind the first.
+# When `auto` fine-tunes. docs/results.md has the measurements behind these.
+GOOD_FROM = 95
+WEAK_UP_TO = 75
 CROWDED_FROM = 0.3
-GOOD_ENOUGH = 95
 
 _NEIGHBOURS = 2
 _MAX_SUSPECTS = 20
@@ -58,8 +59,10 @@ class Review:
         """The method for `auto`, and why."""
         if self.frozen is None:
             return "protonet", "fine-tuning needs more than one image a class"
-        if self.frozen.accuracy >= GOOD_ENOUGH:
+        if self.frozen.accuracy >= GOOD_FROM:
             return "protonet", "the frozen model already tells these classes apart"
+        if self.frozen.accuracy <= WEAK_UP_TO:
+            return "wfrm", "the frozen model is weak on these images"
         crowding = f"(crowding {self.crowding:.2f}; fine-tuning starts at {CROWDED_FROM})"
         if self.crowding < CROWDED_FROM:
             return "protonet", f"the backbone already knows this kind of image {crowding}"

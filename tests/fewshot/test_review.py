@@ -9,7 +9,7 @@ from sklearn.metrics.pairwise import cosine_similarity
 from fsl_wfrm.episodes.support import read_support
 from fsl_wfrm.fewshot import fitting
 from fsl_wfrm.fewshot.fitting import FitSettings, Fitter
-from fsl_wfrm.fewshot.review import CROWDED_FROM, review
+from fsl_wfrm.fewshot.review import CROWDED_FROM, Estimate, Review, review
 from fsl_wfrm.fewshot.supportset import SupportSet
 from fsl_wfrm.results.statistics import wilson_interval
 from tests.helpers import picture, shared
@@ -47,6 +47,14 @@ def test_the_estimates_equal_refitting_without_each_image(sizes, seed):
 def test_wilsons_interval_matches_scipy(right, total):
     expected = binomtest(right, total).proportion_ci(method="wilson")
     assert wilson_interval(right, total) == pytest.approx(tuple(expected), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("right", "crowding", "method"),
+    [(19, 0.8, "protonet"), (18, 0.8, "wfrm"), (16, 0.1, "protonet"), (15, 0.1, "wfrm")],
+)
+def test_the_documented_rule_of_auto(right, crowding, method):
+    assert Review({}, Estimate(right, 20), crowding, [], []).choice[0] == method
 
 
 def fitter_of(classifier, images, labels):
@@ -87,7 +95,7 @@ def test_identical_images_under_two_labels_are_reported(tiny):
 def test_auto_leaves_the_backbone_frozen_on_real_birds_and_textures(dataset, tiny):
     classes = list(read_support(shared(f"data/{dataset}.zip")).items())[:7]
     pairs = [(file, name) for name, files in classes for file in files[:4]]
-    classifier = tiny(method="auto", backbone="dinov2-small", image_size=112)
+    classifier = tiny(method="auto", backbone="dinov2-small", image_size=224)
     fitter = fitter_of(classifier, *zip(*pairs, strict=True))
     assert fitter.review.crowding < CROWDED_FROM
     assert fitter.method_name == "protonet"
