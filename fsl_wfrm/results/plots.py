@@ -10,7 +10,6 @@ from typing import Any
 import matplotlib as mpl
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import ScalarFormatter
 
 from fsl_wfrm.results.log import Score
 from fsl_wfrm.results.report import title
@@ -87,7 +86,7 @@ def curves(run: Run, rows: Sequence[Row], points: Points, label: str) -> bytes:
         for name, panel in panels.items():
             panel.set_title(name)
             panel.set_xscale("log", base=2)
-            panel.xaxis.set_major_formatter(ScalarFormatter())
+            panel.xaxis.set_major_formatter("{x:g}")
         figure.supxlabel(label)
         figure.supylabel("Accuracy (%)")
         return _finish(figure, run, list(dict.fromkeys(row["method"] for row in rows)))

@@ -103,6 +103,8 @@ class Report:
         notes = [note, "These use their own backbones and training."]
         if reasons:
             notes[1] += " Not comparable with this run either."
+        if self.overall and len(datasets_with_figures(self.run.manifest)) > 1:
+            notes = [f"{note} The last two rows are derived from those above." for note in notes]
         return [
             Table(f"Published, not measured here: {source}", self._wide(rows), note=note)
             for (source, rows), note in zip(self._published().items(), notes, strict=False)
