@@ -35,6 +35,8 @@ class DatasetSpec:
     """Whether this is an incomplete copy of a standard dataset."""
     official: bool = False
     """Whether it follows Meta-Dataset's conventions, which include ignoring EXIF rotation."""
+    caveats: tuple[str, ...] = ()
+    """Known ways in which this is not the data behind the published figures."""
     graph: dict[str, dict[str, list[str]]] = field(default_factory=dict)
     """For each split, the children of each inner node of its class hierarchy, as in ImageNet."""
 

@@ -52,7 +52,9 @@ class Store:
         self.fingerprint = _text(attributes["fingerprint"])
         header = json.loads(self._file["spec"][:].tobytes())
         classes = tuple(ClassSpec(**entry) for entry in header["classes"])
-        self.spec = DatasetSpec(**header | {"classes": classes})
+        self.spec = DatasetSpec(
+            **header | {"classes": classes, "caveats": tuple(header["caveats"])}
+        )
         self._images, self._offsets = self._file["images"], self._file["offsets"]
         if len(self._offsets) != len(self) + 1 or self._offsets[-1] != len(self._images):
             raise ValueError("its index does not match its images")

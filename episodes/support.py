@@ -77,7 +77,10 @@ def class_folders(root: Folder) -> dict[str, Folder]:
     """Each subfolder is a class, and holds its images at any depth."""
     classes = root.folders()
     if not classes:
-        raise InputError(f"{root.name} has no class folders. Put each class's images in a folder.")
+        raise InputError(
+            f"{root.name} has no class folders. Put each class's images in a folder, and unpack "
+            "any archives."
+        )
     if empty := [name for name, folder in classes.items() if not any(folder.images())]:
         raise InputError(
             f"These class folders in {root.name} have no images: {quoted(empty)}. Add images or "

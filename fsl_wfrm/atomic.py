@@ -1,19 +1,25 @@
 """Writing a file so that it is either complete or untouched."""
 
+import glob
 import os
 import secrets
 import shutil
+import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fsl_wfrm.errors import InputError
+
+_ABANDONED_SECONDS = 600
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path, which takes the place of `path` if the block succeeds."""
     temporary = _create_beside(path)
+    started = temporary.stat().st_mtime
+    _remove_leftovers(path, idle_since=started - _ABANDONED_SECONDS)
     try:
         yield temporary
         with temporary.open("rb+") as file:
@@ -21,6 +27,7 @@ def replacing(path: Path) -> Iterator[Path]:
         if path.exists():
             shutil.copymode(path, temporary)
         temporary.replace(path)
+        _remove_leftovers(path, idle_since=started)
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -39,7 +46,7 @@ def _create_beside(path: Path) -> Path:
     if path.exists() and not path.is_file():
         kind = "a folder" if path.is_dir() else "a device or a pipe"
         raise InputError(f"{path} is {kind}. Give the name of a file to write.")
-    temporary = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.partial")
+    temporary = path.with_name(f"{_prefix(path)}{secrets.token_hex(4)}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         temporary.touch()
@@ -48,3 +55,15 @@ def _create_beside(path: Path) -> Path:
             f"Cannot write in {path.parent}: {error.strerror}. Choose another folder."
         ) from error
     return temporary
+
+
+def _prefix(path: Path) -> str:
+    return f".{path.name[:40]}.{zlib.crc32(os.fsencode(path.name)):08x}"
+
+
+def _remove_leftovers(path: Path, idle_since: float) -> None:
+    """What a killed attempt at the same file left, which can be a hundred gigabytes."""
+    for leftover in path.parent.glob(f"{glob.escape(_prefix(path))}*.partial"):
+        with suppress(OSError):
+            if leftover.stat().st_mtime < idle_since:
+                leftover.unlink()

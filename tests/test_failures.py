@@ -124,6 +124,7 @@ def test_a_killed_conversion_keeps_finished_stores_and_leaves_no_false_one(tmp_p
     assert first.name == "first.h5"
     with Store(convert(tmp_path / "in", out) / "second.h5") as store:
         assert len(store) == 1500
+    assert not leftover.exists()
 
 
 def test_more_classes_than_open_files(tiny_backbone, tmp_path):

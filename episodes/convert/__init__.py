@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from fsl_wfrm.atomic import require_writable
@@ -10,6 +11,7 @@ from fsl_wfrm.episodes.convert.folders import read_folders, read_listed
 from fsl_wfrm.episodes.convert.pipeline import Conversion
 from fsl_wfrm.episodes.convert.raw import LAYOUTS
 from fsl_wfrm.episodes.convert.recognise import Found, as_raw, find_datasets
+from fsl_wfrm.episodes.convert.source import Source
 from fsl_wfrm.episodes.convert.specs import Specs
 from fsl_wfrm.episodes.files import open_folder
 from fsl_wfrm.episodes.spec import split_name
@@ -62,13 +64,21 @@ def convert(
         if path.is_file() and not overwrite:
             raise InputError(f"{path} already exists. Choose another name, or add --overwrite.")
         conversion = Conversion(
-            found.read(official), found.where, split, allow_partial=allow_partial
+            _read(found, official, dataset), found.where, split, allow_partial=allow_partial
         )
         conversion.write(path, name, skip_unreadable, progress)
         with Store(path) as store:
             title = f'"{store.name}"{" (partial)" if store.spec.partial else ""}'
             counts = len(store.spec.classes), len(store)
             logger.info("Wrote %s to %s: %d classes, %d images.", title, path, *counts)
+            for caveat in store.spec.caveats:
+                logger.warning('Reports will say of "%s" that %s.', store.name, caveat)
+            if dataset is None and not store.spec.official and store.name in LAYOUTS:
+                logger.warning(
+                    "This was read as plain class folders. For Meta-Dataset's splits and "
+                    "treatment, convert it with --dataset %s.",
+                    store.name,
+                )
 
     datasets = _standard_datasets(source, dataset)
     if not datasets:
@@ -76,15 +86,28 @@ def convert(
     elif out.is_dir() or not out.suffix:
         if name is not None and len(datasets) > 1:
             raise InputError(f"{source} holds several datasets, so --name cannot apply.")
-        _write_each(datasets, out, write, split, overwrite)
+        keep = None if overwrite else partial(_keep, split=split, allow_partial=allow_partial)
+        _write_each(datasets, out, write, keep)
     elif len(datasets) > 1:
         raise InputError(
             f"{source} holds {quoted(found.dataset for found in datasets)}. Give a folder in place "
-            f"of {out}, or choose one with --dataset."
+            f"of {out}, or the path of one of them, such as {datasets[0].where}."
         )
     else:
         write(datasets[0], out)
     return out
+
+
+def _read(found: Found, specs: Specs, asked_for: str | None) -> Source:
+    try:
+        return found.read(specs)
+    except InputError as error:
+        if asked_for is not None or not found.is_guess:
+            raise
+        raise InputError(
+            f'{error} {found.where} was taken for "{found.dataset}". If it is not, give its class '
+            "folders with --dataset folders."
+        ) from error
 
 
 def _own_dataset(source: Path, name: str) -> Found:
@@ -108,22 +131,19 @@ def _write_each(
     datasets: list[Found],
     out: Path,
     write: Callable[[Found, Path], None],
-    split: str | None,
-    overwrite: bool,
+    keep: Callable[[Path], None] | None,
 ) -> None:
     """One dataset's failure does not stop the rest, and a second try keeps what is finished."""
-    places: dict[Path, Found] = {}
+    places: dict[Path, list[Found]] = {}
     for found in datasets:
-        path = out / f"{Path(found.dataset).name}.h5"
-        if places.setdefault(path, found) is not found:
-            raise InputError(
-                f'{places[path].where} and {found.where} are both "{found.dataset}". Convert one.'
-            )
+        places.setdefault(out / f"{Path(found.dataset).name}.h5", []).append(found)
     failures = []
-    for path, found in places.items():
+    for path, (found, *rivals) in places.items():
         try:
-            if path.is_file() and not overwrite:
-                _keep_existing(path, split)
+            if keep is not None and path.is_file():
+                keep(path)
+            elif rivals:
+                raise InputError(f"It could be {found.where} or {rivals[0].where}. Convert one.")
             else:
                 write(found, path)
         except InputError as error:
@@ -132,10 +152,13 @@ def _write_each(
         raise InputError(f"{len(failures)} of {len(places)} datasets failed.{''.join(failures)}")
 
 
-def _keep_existing(path: Path, split: str | None) -> None:
+def _keep(path: Path, split: str | None, allow_partial: bool) -> None:
     with Store(path) as store:
         present = list(dict.fromkeys(entry.split for entry in store.spec.classes))
         if split not in (None, *present):
             raise InputError(f"{path} exists, without the {split} split. Add --overwrite.")
-        what = f"{', '.join(present)}{'; partial' if store.spec.partial else ''}"
-        logger.info("Keeping %s (%s). --overwrite would convert it again.", path, what)
+        if store.spec.partial and not allow_partial:
+            raise InputError(f"{path} exists, and is partial. Add --overwrite or --allow-partial.")
+        logger.warning(
+            "Keeping %s, with its splits %s. --overwrite redoes it.", path, quoted(present)
+        )

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import h5py
 import numpy as np
@@ -24,7 +25,8 @@ def read(root: Folder, spec: DatasetSpec) -> Source:
         with _opened(file) as groups:
             return Images(len(groups), lambda: _items(file, ids[entry]))
 
-    return Source(spec, images, _png)
+    caveats = (*spec.caveats, "its large images were squashed to 224 pixels by P>M>F")
+    return Source(replace(spec, caveats=caveats), images, _png)
 
 
 @contextmanager

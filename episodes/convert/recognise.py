@@ -9,7 +9,8 @@ from fsl_wfrm.episodes.convert import pmf, tfrecords
 from fsl_wfrm.episodes.convert.raw import LAYOUTS
 from fsl_wfrm.episodes.convert.source import Source, parsing
 from fsl_wfrm.episodes.convert.specs import Specs, parse_spec
-from fsl_wfrm.episodes.files import Folder, open_folder
+from fsl_wfrm.episodes.files import File, Folder, open_folder
+from fsl_wfrm.episodes.spec import DatasetSpec
 from fsl_wfrm.episodes.support import quoted
 from fsl_wfrm.errors import InputError
 
@@ -21,6 +22,8 @@ class Found:
     dataset: str
     where: str
     read: Callable[[Specs], Source]
+    is_guess: bool = False
+    """Whether a user's own files could look like this."""
 
 
 def find_datasets(root: Folder) -> list[Found]:
@@ -28,11 +31,12 @@ def find_datasets(root: Folder) -> list[Found]:
     while True:
         if found := _recognise(root):
             return [found]
-        children = root.folders()
+        children, archives = root.folders(), set()
         for name, file in root.files():
             if name.lower().endswith(".zip") and Path(file.name).is_file():
                 try:
                     children[name] = open_folder(Path(file.name))
+                    archives.add(name)
                 except InputError as error:
                     logger.warning("Leaving out an archive. %s", error)
         if len(children) != 1:
@@ -40,7 +44,12 @@ def find_datasets(root: Folder) -> list[Found]:
         (root,) = children.values()
 
     inside = {name: _recognise_wrapped(child) for name, child in children.items()}
-    datasets = [found for found in inside.values() if found]
+    unpacked = {found.dataset for name, found in inside.items() if found and name not in archives}
+    datasets = [
+        found
+        for name, found in inside.items()
+        if found and not (name in archives and found.dataset in unpacked)
+    ]
     if datasets and (rest := [name for name, found in inside.items() if not found]):
         logger.warning("Leaving out what is not a source of Meta-Dataset: %s.", quoted(rest[:20]))
     return datasets
@@ -48,7 +57,7 @@ def find_datasets(root: Folder) -> list[Found]:
 
 def as_raw(dataset: str, root: Folder) -> Found:
     layout = LAYOUTS[dataset]
-    return Found(dataset, root.name, lambda specs: layout.read(root, specs))
+    return Found(dataset, root.name, lambda specs: layout.read(root, specs), is_guess=True)
 
 
 def _recognise_wrapped(root: Folder) -> Found | None:
@@ -60,19 +69,25 @@ def _recognise_wrapped(root: Folder) -> Found | None:
 
 def _recognise(root: Folder) -> Found | None:
     if file := root.file("dataset_spec.json"):
-        return _records(root, file.name)
+        return _records(root, file)
+    if (train := root.folder("train")) and LAYOUTS["ilsvrc_2012"].recognises(train):
+        return as_raw("ilsvrc_2012", train)  # Meta-Dataset does not use the val folder beside it.
     for name, layout in LAYOUTS.items():
         if layout.recognises(root):
             return as_raw(name, root)
     return None
 
 
-def _records(root: Folder, spec_name: str) -> Found:
-    file = root.file("dataset_spec.json")
-    assert file is not None
-    with parsing(spec_name), file.open() as stream:
-        spec = parse_spec(stream.read(), spec_name)
+def _records(root: Folder, file: File) -> Found:
+    def read_spec() -> DatasetSpec:
+        with parsing(file.name), file.open() as stream:
+            return parse_spec(stream.read(), file.name)
+
+    try:
+        name = read_spec().name
+    except InputError:  # It is raised again when this dataset's turn comes.
+        name = root.own_name
     # PMF leaves the spec as it was, so only the files tell the two apart.
     suffixes = {name.partition(".")[2] for name, _ in root.files() if name[:1].isdecimal()}
     reader = pmf if "h5" in suffixes and "tfrecords" not in suffixes else tfrecords
-    return Found(spec.name, root.name, lambda specs: reader.read(root, spec))
+    return Found(name, root.name, lambda specs: reader.read(root, read_spec()))

@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import urllib.request
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,20 @@ SHA256 = {
     ),
 }
 
+# Of each spec's classes, sizes and splits, to recognise a copy without the network.
+_CONTENTS = {
+    "aircraft": "b9377fff4af484fe",
+    "cu_birds": "b94acce1d7b35c6c",
+    "dtd": "f0eb81bc38684d3d",
+    "fungi": "dae6c1f70ddfacca",
+    "ilsvrc_2012": "583961bde62d5d6b",
+    "ilsvrc_2012_v2": "38ad9632d8746858",
+    "mscoco": "5736dd0f7a42c501",
+    "omniglot": "a427d6a63f858c35",
+    "quickdraw": "7ad2915338124a74",
+    "traffic_sign": "a750f946d6954fb6",
+    "vgg_flower": "71cb7d33dd204739",
+}
 _SPLITS = {"TRAIN": "train", "VALID": "val", "TEST": "test"}
 _LARGEST_FILE = 10**7
 
@@ -125,6 +140,15 @@ def _is_pinned(file: str, content: bytes) -> bool:
 
 
 def parse_spec(content: bytes, where: str) -> DatasetSpec:
+    """A spec, with a caveat if it has a published dataset's name but other classes or sizes."""
+    spec = _parse(content, where)
+    classes = json.dumps(sorted((entry.name, entry.size, entry.split) for entry in spec.classes))
+    if hashlib.sha256(classes.encode()).hexdigest().startswith(_CONTENTS.get(spec.name, "")):
+        return spec
+    return replace(spec, caveats=("its classes, splits or sizes are not the official ones",))
+
+
+def _parse(content: bytes, where: str) -> DatasetSpec:
     """Any of the three schemas. Class ids run from 0 through train, valid and test."""
     with parsing(where):
         spec = json.loads(content)

@@ -40,6 +40,7 @@ def _store_facts(path: Path) -> Facts:
             ("classes", len(spec.classes)),
             ("images", len(store)),
         ]
+    facts += [("caveat", caveat) for caveat in spec.caveats]
     for split in SPLITS:
         if sizes := [spec.classes[index].size for index in spec.class_ids(split)]:
             groups = f" in {len(spec.groups(split))} superclasses" if spec.groups(split) else ""

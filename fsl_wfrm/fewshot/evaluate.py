@@ -129,7 +129,8 @@ def evaluate(
         work = []
         for name, sampler in samplers.items():
             if paper_rates:
-                chosen = {method: choose(method, lr=preset.rate(name)) for method in chosen}
+                rate = preset.rate(name)
+                chosen = {method: choose(method, lr=rate) for method in chosen}
             work.append(_remaining_tasks(name, sampler, chosen, own.indices(counts[name]), done))
         logger.info(
             "%s at %d pixels, in %s on %s. %d scores to make%s.",
@@ -189,7 +190,12 @@ def _describe_inputs(backbone: Backbone, image_size: int, paper: bool) -> dict[s
 
 def _describe_data(store: Store) -> dict[str, Any]:
     spec = store.spec
-    return {"fingerprint": store.fingerprint, "official": spec.official, "partial": spec.partial}
+    return {
+        "fingerprint": store.fingerprint,
+        "official": spec.official,
+        "partial": spec.partial,
+        "caveats": spec.caveats,
+    }
 
 
 def _describe_method(method: Method, paper_rates: bool) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """The setting of the WFRM paper's Meta-Dataset table, which `--paper` selects."""
 
 import logging
+from pathlib import Path
 
 from fsl_wfrm.adapters.backbone import Backbone
+from fsl_wfrm.results.published import DATASETS
 
 logger = logging.getLogger(__name__)
 
@@ -13,13 +15,16 @@ _RATES["traffic_sign"] = 5e-3
 
 
 def rate(dataset: str) -> float:
+    if dataset not in DATASETS:
+        logger.warning('The paper has no rate for a dataset named "%s", so it gets 0.001.', dataset)
     return _RATES.get(dataset, 1e-3)
 
 
 def could_be_the_authors(backbone: Backbone) -> bool:
     """Their weights are a DINO training checkpoint of ViT-S/16. No hash of it is published."""
     shape = backbone.model.get_parameter("patch_embed.proj.weight").shape
-    return backbone.from_training_checkpoint and shape == (384, 3, 16, 16)
+    public = Path(backbone.name).name.startswith("dino_deitsmall")  # DINO's own release.
+    return backbone.from_training_checkpoint and not public and shape == (384, 3, 16, 16)
 
 
 def explain_weights(backbone: Backbone) -> None:

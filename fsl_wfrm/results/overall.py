@@ -10,22 +10,22 @@ from fsl_wfrm.results.statistics import tied_ranks
 OVERALL = "overall"
 
 
-def overall_rows(rows: Sequence[Row]) -> list[Row]:
+def overall_rows(rows: Sequence[Row], name: str = OVERALL) -> list[Row]:
     """The unweighted mean and the average rank of each method that has every dataset."""
     datasets = list(dict.fromkeys(row["dataset"] for row in rows))
     by_method: dict[str, dict[str, Row]] = {}
     for row in rows:
         by_method.setdefault(row["method"], {})[row["dataset"]] = row
-    complete = {name: own for name, own in by_method.items() if len(own) == len(datasets)}
+    complete = {method: own for method, own in by_method.items() if len(own) == len(datasets)}
     ranks = [
-        tied_ranks([(own[name]["accuracy"], own[name]["ci95"] or 0) for own in complete.values()])
-        for name in datasets
+        tied_ranks([(own[key]["accuracy"], own[key]["ci95"] or 0) for own in complete.values()])
+        for key in datasets
     ]
 
     result = []
     for position, (method, by_dataset) in enumerate(complete.items()):
         own = list(by_dataset.values())
-        row = {"dataset": OVERALL, "method": method, "episodes": sum(r["episodes"] for r in own)}
+        row = {"dataset": name, "method": method, "episodes": sum(r["episodes"] for r in own)}
         row["accuracy"], row["ci95"] = _combined(own, "accuracy", "ci95")
         if "gain" in own[0]:
             row["gain"], row["gain_ci95"] = _combined(own, "gain", "gain_ci95")

@@ -66,6 +66,8 @@ PUBLISHED = {
 }
 """Accuracy and 95% half-width, by source, method and dataset. All trained on ImageNet alone."""
 
+ON_THE_PAPERS_BACKBONE = ("eTT", "FGSM-F", "WFRM")
+
 _STANDARD = {
     "split": "test",
     "protocol": "standard",
@@ -102,4 +104,6 @@ def departures(manifest: Manifest) -> list[str]:
             found.append("the rates, steps or radii differ")
     if any(entry.get("partial") for entry in manifest.datasets.values()):
         found.append("some data is partial")
+    for name, entry in manifest.datasets.items():
+        found += [f"for {name}, {caveat}" for caveat in entry.get("caveats", ())]
     return list(dict.fromkeys(found))

@@ -1,6 +1,9 @@
 """Adding scores to a run folder that other workers may be adding to as well."""
 
+import errno
+import logging
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from filelock import FileLock
@@ -8,6 +11,8 @@ from filelock import FileLock
 from fsl_wfrm.errors import InputError
 from fsl_wfrm.results.log import PATTERN, Log, Score, read_scores
 from fsl_wfrm.results.manifest import FILE_NAME, Manifest
+
+logger = logging.getLogger(__name__)
 
 
 class Recorder:
@@ -18,7 +23,7 @@ class Recorder:
             raise InputError(f"{folder} is a file. Give --out a folder for the run.")
         folder.mkdir(parents=True, exist_ok=True)
         self._folder, self._manifest = folder, manifest
-        self._log, self._lock = Log(folder), FileLock(folder / ".lock")
+        self._log, self._lock = Log(folder), _lock_of(folder)
         self._checked: set[tuple[str, str]] = set()
         with self._lock:
             scores = list(read_scores(folder))
@@ -52,7 +57,15 @@ class Recorder:
                 return self._manifest
             existing = existing.only({score.key[:2] for score in scores})
             self._require_same(existing)
-        return existing.merged(self._manifest)
+        joined = existing.merged(self._manifest)
+        # The latest request stands, so that a mistyped count is not missed for ever.
+        reached = {
+            score.key[:2]: score.index + 1 for score in sorted(scores, key=lambda s: s.index)
+        }
+        for dataset, counts in self._manifest.planned.items():
+            for method, count in counts.items():
+                joined.planned[dataset][method] = max(count, reached.get((dataset, method), 0))
+        return joined
 
     def _require_same(self, existing: Manifest) -> None:
         if differences := existing.differences(self._manifest):
@@ -60,3 +73,16 @@ class Recorder:
                 f"The run in {self._folder} was made differently from this one: "
                 f"{'; '.join(differences)}. Use its settings, or another --out."
             )
+
+
+def _lock_of(folder: Path) -> AbstractContextManager[object]:
+    try:
+        with (lock := FileLock(folder / ".lock")):
+            return lock
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        logger.warning(
+            "%s cannot be locked. Start no different run in it at the same time.", folder
+        )
+        return nullcontext()

@@ -4,8 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fsl_wfrm.results.overall import OVERALL, overall_rows
-from fsl_wfrm.results.published import EPISODES, PUBLISHED, datasets_with_figures, departures
+from fsl_wfrm.results.published import (
+    EPISODES,
+    ON_THE_PAPERS_BACKBONE,
+    PUBLISHED,
+    datasets_with_figures,
+    departures,
+)
 from fsl_wfrm.results.run import Row, Run
+
+_COMPARABLE = "overall, published datasets"
 
 
 @dataclass(frozen=True)
@@ -27,23 +35,26 @@ class Report:
     def records(self) -> list[Row]:
         """Flat rows for programs: ours, then the overall ones, then the published ones."""
         rows = self.run.summary(self.baseline)
-        extra = overall_rows(rows) if self.overall else []
+        extra, reasons = self._totals(rows), departures(self.run.manifest)
         for source, published in self._published().items():
-            flags = {"published": source, "differs": departures(self.run.manifest)}
-            extra += [row | flags for row in published]
+            for row in published:
+                own = [] if row["method"] in ON_THE_PAPERS_BACKBONE else ["it has another backbone"]
+                extra.append(row | {"published": source, "differs": own + reasons})
         return rows + extra
 
     def long_tables(self) -> list[Table]:
         """A row for each dataset and method."""
         rows = self.run.summary(self.baseline)
-        totals = overall_rows(rows) if self.overall else []
+        totals = self._totals(rows)
         header = ["Dataset", "Method", "Episodes", "Accuracy (%)"]
         header += [] if self.baseline is None else [f"Gain over {self.baseline}", "Pairs"]
         lines = [header + ["Average rank"] * bool(totals)]
         lines += [self._cells(row) + [""] * bool(totals) for row in rows]
         lines += [[*self._cells(row), f"{row['rank']:.2f}"] for row in totals]
-        note = self._interval_note() if self.run.is_disjoint else ""
-        return [Table("", lines, 2, note), *self._published_tables()]
+        notes = [self._interval_note()] if self.run.is_disjoint else []
+        if totals and (absent := self.run.manifest.planned.keys() - {r["dataset"] for r in rows}):
+            notes.append(f"The overall rows lack {', '.join(sorted(absent))}, not yet scored.")
+        return [Table("", lines, 2, " ".join(notes)), *self._published_tables()]
 
     def wide_tables(self) -> list[Table]:
         """A column for each method, as in a paper."""
@@ -65,7 +76,8 @@ class Report:
             return cells
         if row["method"] == self.baseline or row["gain"] is None:
             return [*cells, "", ""]
-        datasets = self.run.manifest.planned if "rank" in row else [row["dataset"]]
+        covered = {OVERALL: list(self.run.manifest.planned), _COMPARABLE: self._comparable()}
+        datasets = covered[row["dataset"]] if "rank" in row else [row["dataset"]]
         pairs = sum(len(self.run.gains(name, row["method"], self.baseline)) for name in datasets)
         return [*cells, _figure(row, "gain"), str(pairs)]
 
@@ -75,16 +87,31 @@ class Report:
         for row in rows:
             cells.setdefault(title(row), {})[row["method"]] = _figure(row, key)
         lines = [[name, *(own.get(m, "") for m in methods)] for name, own in cells.items()]
-        if self.overall and len(cells) > 1:
-            totals = {row["method"]: row for row in overall_rows(rows)}
-            columns = [totals.get(method) for method in methods]
-            lines.append([OVERALL, *(_figure(row, key) if row else "" for row in columns)])
+        totals: dict[str, dict[str, Row]] = {}
+        for row in self._totals(rows) if len(cells) > 1 else []:
+            totals.setdefault(title(row), {})[row["method"]] = row
+        for name, own in totals.items():
+            lines.append([name, *(_figure(own[m], key) if m in own else "" for m in methods)])
             if key == "accuracy":
-                lines.append(["average rank", *(f"{r['rank']:.2f}" if r else "" for r in columns)])
+                ranks = (f"{own[m]['rank']:.2f}" if m in own else "" for m in methods)
+                lines.append(["average rank", *ranks])
         return [["Dataset", *methods], *lines]
 
+    def _totals(self, rows: Sequence[Row]) -> list[Row]:
+        """Over all datasets, and then over those with published figures if they are fewer."""
+        if not self.overall:
+            return []
+        comparable = self._comparable()
+        subset = [row for row in rows if row["dataset"] in comparable]
+        separate = len(comparable) > 1 and len(subset) < len(rows)
+        return overall_rows(rows) + (overall_rows(subset, _COMPARABLE) if separate else [])
+
+    def _comparable(self) -> list[str]:
+        scored = {score.dataset for score in self.run.scores}
+        return [name for name in datasets_with_figures(self.run.manifest) if name in scored]
+
     def _published(self) -> dict[str, list[Row]]:
-        datasets = datasets_with_figures(self.run.manifest) if self.published else []
+        datasets = self._comparable() if self.published else []
         return {
             source: [
                 {"dataset": name, "method": method, "episodes": EPISODES}
@@ -97,13 +124,13 @@ class Report:
         }
 
     def _published_tables(self) -> list[Table]:
-        note = "This run follows the paper's setting, if its checkpoint is the authors'."
+        note = "This run is set up as the last three were, if its checkpoint is the authors'."
         if reasons := departures(self.run.manifest):
             note = f"Not comparable with this run, where {'; '.join(reasons)}."
         notes = [note, "These use their own backbones and training."]
         if reasons:
             notes[1] += " Not comparable with this run either."
-        if self.overall and len(datasets_with_figures(self.run.manifest)) > 1:
+        if self.overall and len(self._comparable()) > 1:
             notes = [f"{note} The last two rows are derived from those above." for note in notes]
         return [
             Table(f"Published, not measured here: {source}", self._wide(rows), note=note)
@@ -112,7 +139,10 @@ class Report:
 
     def _interval_note(self) -> str:
         if self.run.is_disjoint:
-            return "Episodes share no image, and intervals are Student's at 95%."
+            note = "Episodes share no image, and intervals are Student's at 95%."
+            settings = self.run.manifest.settings
+            fixed = (settings["way"] and settings["shot"]) or settings["protocol"] == "5-way-1-shot"
+            return note if fixed else f"{note} Episodes shrink as images run out."
         return "Intervals are 95%, over episodes that may share images."
 
 

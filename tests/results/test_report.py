@@ -108,3 +108,17 @@ def test_latex_escapes_names():
 @pytest.mark.parametrize("style", FORMATS)
 def test_a_run_with_no_scores_yet(style):
     assert "90.00" not in render(Run(MANIFEST, []), style, "ett", overall=True)
+
+
+def test_our_mean_and_the_published_one_cover_the_same_datasets():
+    official = {name: {"official": True} for name in ("dtd", "fungi", "mnist", "aircraft")}
+    manifest = replace(MANIFEST, datasets=official, planned={name: {"ett": 1} for name in official})
+    scores = [
+        Score(d, "ett", 0, (1,), 10, (n,), 0) for d, n in (("dtd", 8), ("fungi", 6), ("mnist", 1))
+    ]
+    rows = json.loads(render(Run(manifest, scores), "json", overall=True, published=True))
+    means = {row["dataset"]: row["accuracy"] for row in rows if "rank" in row}
+    assert means == {"overall": 50, "overall, published datasets": 70}
+    assert {row["dataset"] for row in rows if "published" in row} == {"dtd", "fungi"}
+    assert all(row["differs"] for row in rows if row["method"] == "DIPA")
+    assert "lack aircraft" in render(Run(manifest, scores), "markdown", "ett")

@@ -1,5 +1,7 @@
 import csv
+import errno
 import json
+from dataclasses import replace
 
 import pytest
 from scipy.stats import sem
@@ -98,3 +100,20 @@ def test_a_launch_whose_settings_were_replaced_cannot_add_scores(tmp_path):
         first.append(score)
     second.append(score)
     assert load_run(tmp_path).manifest.settings == {"seed": 1}
+
+
+def test_the_latest_count_of_episodes_stands(tmp_path):
+    write_run(tmp_path, {"m": [1, 2, 3]})
+    manifest = load_run(tmp_path).manifest
+    for count, planned in ((6000, 6000), (5, 5), (1, 3)):
+        Recorder(tmp_path, replace(manifest, planned={"d": {"m": count}}))
+        assert load_run(tmp_path).manifest.planned == {"d": {"m": planned}}
+
+
+def test_a_file_system_without_locks(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    write_run(tmp_path, {"m": [1]})
+    assert len(load_run(tmp_path).scores) == 1

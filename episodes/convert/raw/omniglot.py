@@ -1,12 +1,13 @@
 """Omniglot (Lake, Salakhutdinov and Tenenbaum, 2015). Its split is a rule, so it needs no spec."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from PIL import ImageOps
 
 from fsl_wfrm.episodes.convert.source import NO_IMAGES, Images, Source, jpeg
 from fsl_wfrm.episodes.convert.specs import Specs
-from fsl_wfrm.episodes.files import Folder
+from fsl_wfrm.episodes.files import Folder, open_folder
 from fsl_wfrm.episodes.images import decode
 from fsl_wfrm.episodes.spec import SPLITS, ClassSpec, DatasetSpec
 from fsl_wfrm.errors import InputError
@@ -69,6 +70,10 @@ def _inverted(name: str, data: bytes) -> bytes:
 
 def _find_halves(root: Folder) -> dict[str, Folder]:
     halves = {name: folder for name in _HALVES if (folder := root.folder(name))}
+    for name in _HALVES:
+        archive = root.file(f"{name}.zip")
+        if name not in halves and archive and Path(archive.name).is_file():
+            halves[name] = open_folder(Path(archive.name))
     if not halves and root.own_name in _HALVES:
         return {root.own_name: root}
     # Unpacking images_background.zip into a folder of its own name doubles that name.

@@ -16,7 +16,7 @@ _SIDE = 28
 
 def recognises(root: Folder) -> bool:
     has_arrays = any(name.endswith(".npy") for name, _ in root.files())
-    return has_arrays and not any(root.images())
+    return has_arrays and not root.folders() and not any(root.own_images())
 
 
 def read(root: Folder, specs: Specs) -> Source:

@@ -74,3 +74,11 @@ def test_raw_records_and_pmf_give_the_same_classes_splits_and_episodes(omniglot_
                 assert (first.classes, first.shots) == (second.classes, second.shots)
                 for a, b in zip(first.query_images, second.query_images, strict=True):
                     assert np.array_equal(raw.image(a), pmf.image(b))
+
+
+def test_the_two_archives_as_they_are_downloaded(tmp_path):
+    for half, alphabet in (("images_background", "Greek"), ("images_evaluation", "Keble")):
+        write_classes(tmp_path / "raw", {f"{half}/{alphabet}/character01": 2})
+        shutil.make_archive(tmp_path / "download" / half, "zip", tmp_path / "raw", half)
+    with Store(convert(tmp_path / "download", tmp_path / "s.h5", allow_partial=True)) as store:
+        assert [entry.split for entry in store.spec.classes] == ["train", "test"]

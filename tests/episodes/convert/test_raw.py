@@ -15,6 +15,8 @@ from scipy.io import savemat
 from fsl_wfrm import InputError
 from fsl_wfrm.episodes import Store
 from fsl_wfrm.episodes.convert import convert
+from fsl_wfrm.episodes.convert.recognise import find_datasets
+from fsl_wfrm.episodes.files import open_folder
 from tests.helpers import encoded, flat_spec, picture, shared
 
 PHOTOS = [encoded(picture(0, index, (60, 40)), "JPEG", quality=95) for index in range(8)]
@@ -229,3 +231,20 @@ def test_real_subsets_are_class_folders_unless_named_and_then_partial(
         convert(source, tmp_path / "s.h5", dataset=dataset, allow_partial=True, **options)
     ) as store:
         assert (len(store.spec.classes), store.spec.partial) == (classes, True)
+
+
+def test_imagenet_is_found_beside_its_val_folder(tmp_path):
+    for split in ("train", "val"):
+        for number in range(501):
+            (tmp_path / split / f"n{number:08d}").mkdir(parents=True)
+    (found,) = find_datasets(open_folder(tmp_path))
+    assert (found.dataset, found.where) == ("ilsvrc_2012", str(tmp_path / "train"))
+
+
+def test_a_wrong_guess_either_way_is_explained(tmp_path, caplog):
+    put(tmp_path / "d", {"images/a/1.jpg": PHOTOS[0], "images/b/1.jpg": PHOTOS[1]})
+    convert(tmp_path / "d/images", tmp_path / "dtd.h5")
+    assert "--dataset dtd" in caplog.text
+    put(tmp_path / "d", {"train.json": "[]", "val.json": "[]"})
+    with pytest.raises(InputError, match=r'taken for "fungi".*--dataset folders'):
+        convert(tmp_path / "d", tmp_path / "s.h5")

@@ -162,3 +162,23 @@ def test_a_folder_of_datasets_survives_one_failure_and_resumes(cli, tmp_path):
     assert (out / "dtd.h5").stat().st_ino == finished
     with Store(convert(source, tmp_path / "one.h5", dataset="dtd", split="test")) as store:
         assert (store.name, len(store)) == ("dtd", 6)
+
+
+def test_a_subset_with_its_own_spec_does_not_pass_for_the_dataset(cli, tiny_backbone, tmp_path):
+    result = cli("convert", write_pmf(tmp_path / "in", SPEC, FILES), tmp_path / "s.h5")
+    flags = ("--backbone", tiny_backbone, "--image-size", 32, "--method", "protonet", "--way", 2)
+    cli("evaluate", tmp_path / "s.h5", "--out", tmp_path / "run", "--episodes", 2, *flags)
+    for text in (result.err, cli("report", tmp_path / "run").out):
+        assert "not the official ones" in text
+        assert "squashed" in text
+
+
+def test_clutter_in_a_folder_of_datasets_costs_only_what_it_touches(cli, tmp_path):
+    source = tmp_path / "all"
+    for folder, name in (("a", "a"), ("b", "b"), ("b again", "b"), ("c", "c")):
+        write_records(source / folder, SPEC | {"name": name}, FILES)
+    shutil.make_archive(source / "a", "zip", source / "a")
+    (source / "c/dataset_spec.json").write_text("{")
+    np.save(source / "mean.npy", [0.5])
+    cli("convert", source, tmp_path / "out").assert_refused("2 of 3", "b again", "json is damaged")
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["a.h5"]

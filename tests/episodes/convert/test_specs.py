@@ -53,6 +53,7 @@ def test_every_spec_is_downloaded_once_and_has_the_published_counts(server):
         for name, counts in PUBLISHED.items():
             spec = Specs().dataset(name)
             assert ([len(spec.class_ids(split)) for split in SPLITS], spec.starts[-1]) == counts
+            assert not spec.caveats
         assert len(Specs().imagenet_duplicates()) == 403
         assert len(Specs().dataset("ilsvrc_2012_v2").class_ids("train")) == 1000
     assert len(server[1]) == len(specs.SHA256)
