@@ -19,6 +19,7 @@ CROWDED_FROM = 0.3
 
 _NEIGHBOURS = 2
 _MAX_SUSPECTS = 20
+_JUDGES_LABELS_FROM = 60  # A model that is right less often than this would mostly cry wolf.
 
 
 @dataclass(frozen=True)
@@ -123,12 +124,13 @@ def review(support: SupportSet, features: Tensor) -> Review:
         if (labels[closeness.topk(min(_NEIGHBOURS, int(sizes[other]))).indices] == other).all():
             suspects.append((support.names[row], classes[labels[row]], classes[other]))
 
+    frozen = Estimate(int((margins > 0).sum()), len(rows))
     return Review(
         counts=counts,
-        frozen=Estimate(int((margins > 0).sum()), len(rows)),
+        frozen=frozen,
         crowding=_crowding(unit, labels),
         conflicts=_conflicts(support),
-        suspects=suspects,
+        suspects=suspects if frozen.accuracy >= _JUDGES_LABELS_FROM else [],
     )
 
 

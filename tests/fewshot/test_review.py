@@ -73,6 +73,10 @@ def test_meaningless_labels_score_at_chance_even_with_copies(tiny):
         assert estimate.accuracy < 45
 
 
+def test_a_model_at_chance_accuses_no_label(tiny):
+    assert fitter_of(tiny(), NOISE, list("ab") * 15).review.suspects == []
+
+
 def test_validation_scores_each_image_once_with_a_model_that_never_saw_it(tiny, monkeypatch):
     sizes, fine_tune = [], fitting.fine_tune
     monkeypatch.setattr(
