@@ -61,7 +61,7 @@ def test_every_module_is_installed_and_nothing_at_the_top_level(installed, tmp_p
         for name in names
         if name.endswith(".py")
     ]
-    assert "fsl_wfrm.episodes.convert.omniglot" in modules
+    assert "fsl_wfrm.episodes.convert.raw.omniglot" in modules
     code = (
         "import importlib, sys\nfor m in sys.argv[1:]: print(importlib.import_module(m).__file__)"
     )
