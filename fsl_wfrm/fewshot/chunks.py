@@ -20,8 +20,9 @@ _CPU_TOKENS_PER_THREAD = 768
 _GPU_TOKENS = 2**17
 # Gradients, optimiser state and library workspaces that a step allocates beside its activations.
 _RESERVE = 150 * 10**6
-# The share of spare memory that activations may fill. Allocators waste some of the rest.
-_FILL = 0.75
+# The share of spare memory that activations may fill. In glibc's heap, the holes that temporaries
+# leave between them take nearly as much again, and a CPU that runs out is killed without warning.
+_FILL = {"cpu": 0.4, "cuda": 0.75}
 
 
 @dataclass
@@ -35,10 +36,10 @@ class Chunking:
     def plan(cls, encoder: Encoder, adaptation: Adaptation, max_memory: int | None = None) -> Self:
         """The fastest chunking that fits in the memory that is spare now."""
         spare = spare_bytes(encoder.device, max_memory)
-        per_image = encoder.graph_bytes(adaptation)
-        fits = int((spare - _RESERVE) * _FILL / per_image)
+        per_image, fill = encoder.graph_bytes(adaptation), _FILL[encoder.device.type]
+        fits = int((spare - _RESERVE) * fill / per_image)
         if fits < 1 and max_memory is not None:
-            short = _RESERVE + per_image / _FILL - spare
+            short = _RESERVE + per_image / fill - spare
             raise InputError(
                 f"--max-memory {max_memory / 1e9:.3g}GB is at least {short / 1e9:.2f}GB short of "
                 "what the libraries, the weights and the images need. Raise it, or lower "
