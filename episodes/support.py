@@ -109,6 +109,11 @@ def require_two_classes(source: object, names: Sequence[object]) -> None:
         raise InputError(f"{source} has {found}. At least two are needed.")
 
 
+def refuse_empty_classes(names: Sequence[object]) -> None:
+    if names:
+        raise InputError(f"These classes have no readable image: {quoted(names)}. Remove them.")
+
+
 def report_unreadable(errors: Sequence[UnreadableImage], *, skip: bool) -> None:
     """Name every unreadable image in one message, which is an error unless `skip` is set."""
     if not errors:

@@ -11,7 +11,7 @@ from fsl_wfrm.episodes.convert.source import Images, Item, Source
 from fsl_wfrm.episodes.images import UnreadableImage
 from fsl_wfrm.episodes.parallel import map_ahead
 from fsl_wfrm.episodes.spec import ClassSpec, DatasetSpec
-from fsl_wfrm.episodes.support import quoted, report_unreadable
+from fsl_wfrm.episodes.support import refuse_empty_classes, report_unreadable
 from fsl_wfrm.episodes.writer import write_store
 from fsl_wfrm.errors import InputError
 from fsl_wfrm.progress import OnProgress, Progress
@@ -74,8 +74,8 @@ class Conversion:
 
     def _spec(self, counts: Sequence[int]) -> DatasetSpec:
         spec, pairs = self.source.spec, list(zip(self.classes, counts, strict=True))
-        if not spec.official and (empty := [entry.name for entry, count in pairs if not count]):
-            raise InputError(f"These classes have no readable image: {quoted(empty)}. Remove them.")
+        if not spec.official:
+            refuse_empty_classes([entry.name for entry, count in pairs if not count])
         return replace(
             spec,
             classes=tuple(replace(entry, size=count) for entry, count in pairs if count),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fsl_wfrm.adapters.backbone import Backbone
+from fsl_wfrm.adapters.hardware import own_modes
 from fsl_wfrm.adapters.readout import Readout
 from fsl_wfrm.adapters.vit import Adaptation, Encoder
 from fsl_wfrm.errors import DivergenceError
@@ -54,7 +55,7 @@ class Predictor(torch.nn.Module):
 
     def probabilities(self, images: Tensor) -> Tensor:
         """`forward`, checked, on the CPU, and whatever mode the caller is in."""
-        with torch.no_grad(), torch.autocast(self.encoder.device.type, enabled=False):
+        with own_modes(self.encoder.device), torch.no_grad():
             probabilities = self.forward(images).cpu()
         if not probabilities.isfinite().all():
             raise DivergenceError("The predictions are not finite. Fit the model again.")

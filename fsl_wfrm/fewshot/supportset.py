@@ -13,7 +13,12 @@ from torch import Tensor
 from fsl_wfrm.deploy.model import Label
 from fsl_wfrm.episodes.images import UnreadableImage
 from fsl_wfrm.episodes.pixels import read_pixels
-from fsl_wfrm.episodes.support import quoted, read_support, report_unreadable, require_two_classes
+from fsl_wfrm.episodes.support import (
+    read_support,
+    refuse_empty_classes,
+    report_unreadable,
+    require_two_classes,
+)
 from fsl_wfrm.errors import InputError
 from fsl_wfrm.progress import OnProgress, Progress, ignore_progress
 
@@ -75,8 +80,7 @@ class SupportSet:
             progress(Progress("reading", done, len(images), f"{done}/{len(images)} images"))
         report_unreadable(errors, skip=skip_unreadable)
         present = {row[0] for row in rows}
-        if empty := [label for label in classes if index_of[label] not in present]:
-            raise InputError(f"These classes have no readable image: {quoted(empty)}. Remove them.")
+        refuse_empty_classes([label for label in classes if index_of[label] not in present])
 
         indices, digests, names, arrays = zip(*sorted(rows, key=lambda row: row[:3]), strict=True)
         return cls(
