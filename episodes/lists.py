@@ -24,14 +24,16 @@ _Row = tuple[int, list[str]]
 
 def read_list(path: Path) -> list[tuple[File, str]]:
     """Each listed file and its label. Relative paths start from the list's own folder."""
-    data = path.read_bytes()
+    return _Table(path, list_text(path.read_bytes(), str(path))).entries()
+
+
+def list_text(data: bytes, name: str) -> str:
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError:
         # Excel's plain "CSV". Guessing among encodings garbles short lists, so there is one.
-        logger.warning("%s is not UTF-8, so it is read as Windows-1252. Check the classes.", path)
-        text = data.decode("cp1252", errors="replace")
-    return _Table(path, text).entries()
+        logger.warning("%s is not UTF-8, so it is read as Windows-1252. Check the classes.", name)
+        return data.decode("cp1252", errors="replace")
 
 
 class _Table:

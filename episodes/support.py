@@ -12,8 +12,8 @@ from fsl_wfrm.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-_SPLIT_FOLDERS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-_SPLIT_FOLDERS |= dict.fromkeys(("val", "valid", "validation"), "val")
+SPLIT_FOLDERS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SPLIT_FOLDERS |= dict.fromkeys(("val", "valid", "validation"), "val")
 
 
 def read_support(path: Path) -> dict[str, list[File]]:
@@ -56,9 +56,7 @@ def unwrap(root: Folder) -> Folder:
 def split_folders(root: Folder) -> dict[str, Folder]:
     """The train, val and test folders, if `root` holds those in place of classes."""
     folders = root.folders()
-    named = {
-        name: _SPLIT_FOLDERS[name.lower()] for name in folders if name.lower() in _SPLIT_FOLDERS
-    }
+    named = {name: SPLIT_FOLDERS[name.lower()] for name in folders if name.lower() in SPLIT_FOLDERS}
     # A class may well be called "train", but then it holds images, not folders.
     if not any(folders[name].folders() for name in named):
         return {}

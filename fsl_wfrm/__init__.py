@@ -7,31 +7,37 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from fsl_wfrm.errors import DivergenceError, InputError
+from fsl_wfrm.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from fsl_wfrm.deploy.dgmodel import DGModel
+    from fsl_wfrm.dg.evaluate import evaluate_dg
     from fsl_wfrm.fewshot.classifier import FewShotClassifier
     from fsl_wfrm.fewshot.evaluate import evaluate
     from fsl_wfrm.risk import FGSM, PGD, WFRM, wfrm_loss
 
-__version__ = "0.1.0"
 __all__ = [
     "FGSM",
     "PGD",
     "WFRM",
+    "DGModel",
     "DivergenceError",
     "FewShotClassifier",
     "InputError",
     "evaluate",
+    "evaluate_dg",
     "wfrm_loss",
 ]
 
 # Importing torch takes seconds, which `--help` and `report` should not pay.
 _LAZY = {
+    "DGModel": "fsl_wfrm.deploy.dgmodel",
     "FGSM": "fsl_wfrm.risk",
     "FewShotClassifier": "fsl_wfrm.fewshot.classifier",
     "PGD": "fsl_wfrm.risk",
     "WFRM": "fsl_wfrm.risk",
     "evaluate": "fsl_wfrm.fewshot.evaluate",
+    "evaluate_dg": "fsl_wfrm.dg.evaluate",
     "wfrm_loss": "fsl_wfrm.risk",
 }
 

@@ -30,6 +30,12 @@ def require_positive(flag: str, value: object) -> None:
         raise InputError(f"{flag} must be a finite number above 0, not {value!r}.")
 
 
+def require_between(flag: str, value: object, low: float, high: float = math.inf) -> None:
+    if not isinstance(value, Real) or not low <= float(value) <= high or float(value) == math.inf:
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise InputError(f"{flag} must be a finite number {bounds}, not {value!r}.")
+
+
 def require_format(path: object, version: object, newest: int) -> None:
     """Refuse a stored file whose format this release does not know."""
     if not isinstance(version, Integral) or int(version) < 1:

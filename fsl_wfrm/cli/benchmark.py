@@ -50,7 +50,7 @@ def evaluate(
 ) -> None:
     """Score methods on the same episodes, and print accuracies with 95% intervals."""
     from fsl_wfrm.fewshot.evaluate import evaluate
-    from fsl_wfrm.fewshot.shards import Shard
+    from fsl_wfrm.shards import Shard
 
     own = Shard.parse(shard).within_torchrun()
     with show_progress(lines=own != Shard.parse(shard)) as progress:
@@ -101,9 +101,12 @@ def report(
         bool | None,
         Option(help="Add the published figures. [default: yes, but not in json or csv]"),
     ] = None,
+    projection: Annotated[
+        str, Option(help="pca or tsne: how a DG run's HTML page draws the target's features.")
+    ] = "pca",
 ) -> None:
     """Tabulate runs, finished or not."""
     run = load_run(*runs)
-    print(render(run, style, baseline, overall=overall, published=published))
+    print(render(run, style, baseline, overall=overall, published=published, projection=projection))
     for sentence in run.unfinished():
         logger.warning(sentence)

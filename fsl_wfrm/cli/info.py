@@ -55,7 +55,7 @@ def _run_facts(path: Path) -> Facts:
     facts: Facts = [("run", path), *manifest.facts()]
     for dataset, methods in manifest.planned.items():
         counts = [f"{name} {len(run.accuracies(dataset, name))}/{n}" for name, n in methods.items()]
-        facts.append((dataset, f"{', '.join(counts)} episodes"))
+        facts.append((dataset, f"{', '.join(counts)} {'seeds' if manifest.is_dg else 'episodes'}"))
     return facts
 
 
@@ -64,13 +64,20 @@ def _model_facts(path: Path) -> Facts:
 
     file = ModelFile.read(path)
     backbone, training = file.description["backbone"], file.description["training"]
-    counts = zip(file.description["classes"], training["images_per_class"], strict=True)
+    classes = file.description["classes"]
+    if file.is_network:
+        own = [(key, training[key]) for key in ("seed", "selection", "step")]
+        own += [("source", name) for name in training["sources"]]
+    else:
+        own = [("weights", backbone["fingerprint"])]
+        counts = zip(classes, training["images_per_class"], strict=True)
+        classes = [f"{name} ({count} images)" for name, count in counts]
     return [
         ("model", path),
         ("format version", file.format_version),
         ("method", training["method"]),
         ("backbone", backbone["name"] + (" (embedded)" if file.group("backbone") else "")),
-        ("weights", backbone["fingerprint"]),
+        *own,
         *((key.replace("_", " "), v) for key, v in file.description["preprocessing"].items()),
-        *(("class", f"{name} ({count} images)") for name, count in counts),
+        *(("class", name) for name in classes),
     ]

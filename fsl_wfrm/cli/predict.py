@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 FORMATS = ("table", "csv", "json")
 
-ModelPath = Annotated[Path, Argument(help="A model file made by `fit`.")]
+ModelPath = Annotated[Path, Argument(help="A model file made by `fit` or `dg`.")]
 MovedBackbone = Annotated[
     str | None, Option(help="Where the model's backbone is, if it has moved. Others are refused.")
 ]
@@ -51,8 +51,7 @@ def predict(
         require_writable(html, inputs=[model, *images])
     from fsl_wfrm.adapters.hardware import PRECISIONS, choose_device, choose_precision
     from fsl_wfrm.deploy.listing import list_predictions
-    from fsl_wfrm.deploy.model import Predictor
-    from fsl_wfrm.deploy.modelfile import ModelFile
+    from fsl_wfrm.deploy.modelfile import ModelFile, require_classes
     from fsl_wfrm.deploy.predict import Prediction, predict
     from fsl_wfrm.deploy.sheet import Sheet
     from fsl_wfrm.episodes.files import find_images
@@ -64,8 +63,9 @@ def predict(
     counts = [sum(1 for _ in find_images(path)) for path in images]
     if 0 in counts:
         raise InputError(f"There are no images in {images[counts.index(0)]}. Check the path.")
-    fitted, total = file.model(backbone), sum(counts)
-    predictor, sheet = Predictor(fitted, hardware, dtype), Sheet(fitted.classes, top_k)
+    fitted, total = file.either(backbone), sum(counts)
+    require_classes(fitted)
+    predictor, sheet = fitted.predictor(hardware, dtype), Sheet(fitted.classes, top_k)
     errors: list[UnreadableImage] = []
 
     # On a screen the results themselves show the progress, and a bar would garble them.
@@ -98,5 +98,5 @@ def export(
     from fsl_wfrm.deploy.export import export_onnx
     from fsl_wfrm.deploy.modelfile import ModelFile
 
-    export_onnx(ModelFile.read(model).model(backbone), out)
+    export_onnx(ModelFile.read(model).either(backbone), out)
     logger.info("Wrote %s.", out)

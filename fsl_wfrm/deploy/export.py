@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from fsl_wfrm.atomic import replacing
-from fsl_wfrm.deploy.model import Model, Predictor
+from fsl_wfrm.deploy.model import Model
+from fsl_wfrm.deploy.network import NetworkModel
 from fsl_wfrm.errors import InputError
 
 FORMAT = "fsl-wfrm-onnx"
@@ -23,7 +24,7 @@ _LARGEST_FILE = 2**31
 _TOLERANCE = 1e-3
 
 
-def export_onnx(model: Model, path: Path) -> None:
+def export_onnx(model: Model | NetworkModel, path: Path) -> None:
     """Write the file, once onnxruntime has shown that it gives the model's probabilities."""
     if path.is_file() and path.stat().st_size and path.suffix.lower() != ".onnx":
         raise InputError(f"{path} exists and is not an .onnx file. Choose another name.")
@@ -35,9 +36,9 @@ def export_onnx(model: Model, path: Path) -> None:
     import onnx
     import onnxruntime
 
-    if 4 * sum(weight.numel() for weight in model.backbone.model.parameters()) >= _LARGEST_FILE:
+    if 4 * model.weight_count() >= _LARGEST_FILE:
         raise InputError("One ONNX file holds at most 2 GB. Fit on a smaller backbone.")
-    predictor = Predictor(model).eval()
+    predictor = model.predictor().eval()
     shape = (3, 3, model.image_size, model.image_size)
     images = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     with _quietly():
@@ -45,7 +46,7 @@ def export_onnx(model: Model, path: Path) -> None:
             predictor,
             (images[:2],),
             input_names=["images"],
-            output_names=["probabilities"],
+            output_names=["probabilities" if model.classes else "features"],
             dynamic_shapes=({0: torch.export.Dim("batch")},),
             opset_version=OPSET,
             dynamo=True,
@@ -72,7 +73,8 @@ def export_onnx(model: Model, path: Path) -> None:
     for batch in (images[:1], images):
         (exported,) = session.run(None, {"images": batch.numpy()})
         expected = predictor.probabilities(batch).numpy()
-        np.testing.assert_allclose(exported, expected, atol=_TOLERANCE, err_msg="Export is faulty.")
+        tolerance = _TOLERANCE * max(1, np.abs(expected).max())
+        np.testing.assert_allclose(exported, expected, atol=tolerance, err_msg="Export is faulty.")
     with replacing(path) as temporary:
         temporary.write_bytes(content)
 

@@ -1,5 +1,6 @@
 """Everything that prediction needs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,8 @@ from fsl_wfrm.adapters.vit import Adaptation, Encoder
 from fsl_wfrm.errors import DivergenceError
 
 Label = str | int | float | bool
+
+_TOKENS_PER_BATCH = {"cpu": 2**12, "cuda": 2**14}
 
 
 @dataclass(frozen=True)
@@ -29,34 +32,54 @@ class Model:
 
     def preprocessing(self) -> dict[str, Any]:
         conventions = self.backbone.conventions
-        return {
-            "image_size": self.image_size,
-            "resize": "squash",
-            "interpolation": "bicubic",
-            "mean": list(conventions.mean),
-            "std": list(conventions.std),
-        }
+        return describe_pixels(self.image_size, conventions.mean, conventions.std)
+
+    def weight_count(self) -> int:
+        return sum(weight.numel() for weight in self.backbone.model.parameters())
+
+    def predictor(
+        self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
+    ) -> "Predictor":
+        return Predictor(self, device, dtype)
 
 
-class Predictor(torch.nn.Module):
-    """A model on a device: images, as `Encoder.embed` takes them, to [B, way] probabilities."""
+def describe_pixels(size: int, mean: Sequence[float], std: Sequence[float]) -> dict[str, Any]:
+    return {
+        "image_size": size,
+        "resize": "squash",
+        "interpolation": "bicubic",
+        "mean": list(mean),
+        "std": list(std),
+    }
 
+
+class BasePredictor(torch.nn.Module):
+    """A model on a device. It takes uint8 [B, size, size, 3] or normalised [B, 3, size, size]."""
+
+    def __init__(self, device: torch.device, image_size: int, batch_size: int) -> None:
+        super().__init__()
+        self.device, self.image_size, self.batch_size = device, image_size, batch_size
+
+    def probabilities(self, images: Tensor) -> Tensor:
+        """`forward`, checked, on the CPU, and whatever mode the caller is in."""
+        with own_modes(self.device), torch.no_grad():
+            probabilities: Tensor = self.forward(images).cpu()
+        if not probabilities.isfinite().all():
+            raise DivergenceError("The predictions are not finite. Fit the model again.")
+        return probabilities
+
+
+class Predictor(BasePredictor):
     def __init__(
         self, model: Model, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
     ) -> None:
-        super().__init__()
-        self.encoder = Encoder(model.backbone, model.image_size, device, dtype)
+        encoder = Encoder(model.backbone, model.image_size, device, dtype)
+        batch_size = max(1, _TOKENS_PER_BATCH[encoder.device.type] // encoder.token_count)
+        super().__init__(encoder.device, model.image_size, batch_size)
+        self.encoder = encoder
         self.adaptation = model.adaptation.map(lambda tensor: tensor.to(device))
         self.readout = model.readout.to(device)
 
     def forward(self, images: Tensor) -> Tensor:
         features = self.encoder.features(self.encoder.embed(images), self.adaptation)
         return self.readout.logits(features).softmax(dim=1)
-
-    def probabilities(self, images: Tensor) -> Tensor:
-        """`forward`, checked, on the CPU, and whatever mode the caller is in."""
-        with own_modes(self.encoder.device), torch.no_grad():
-            probabilities = self.forward(images).cpu()
-        if not probabilities.isfinite().all():
-            raise DivergenceError("The predictions are not finite. Fit the model again.")
-        return probabilities

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -12,31 +11,47 @@ from torch import Tensor
 
 from fsl_wfrm.adapters.architecture import Conventions, build_vit
 from fsl_wfrm.adapters.backbone import Backbone, load_backbone
+from fsl_wfrm.adapters.extractors import Extractor
 from fsl_wfrm.adapters.readout import Readout
 from fsl_wfrm.adapters.vit import Adaptation
 from fsl_wfrm.atomic import replacing
 from fsl_wfrm.deploy.model import Model
+from fsl_wfrm.deploy.network import NetworkModel
 from fsl_wfrm.errors import InputError, first_line, require_format
+from fsl_wfrm.plain import StrPath
 
 FORMAT = "fsl-wfrm-model"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# A file carries the oldest version that can hold it, so that earlier releases open what they can.
+_FEW_SHOT_VERSION, _NETWORK_VERSION = 1, 2
+
+
+def is_model_file(path: Path) -> bool:
+    """Whether a file is one of our models, whole or damaged."""
+    try:
+        with safetensors.safe_open(path, framework="pt") as file:
+            return bool((file.metadata() or {}).get("format") == FORMAT)
+    except safetensors.SafetensorError:
+        return path.suffix == ".safetensors"
+
+
+def require_classes(model: Model | NetworkModel) -> None:
+    if not model.classes:
+        raise InputError(
+            "This model is an extractor with no classifier, since its sources had different "
+            "classes. Use its features, through `export`, `dg --backbone` or DGModel.transform."
+        )
 
 
 def require_replaceable(path: Path) -> None:
     """Only a model file, whole or damaged, may be written over: never weights or a store."""
     if not path.is_file() or not path.stat().st_size:
         return
-    try:
-        with safetensors.safe_open(path, framework="pt") as file:
-            ours = (file.metadata() or {}).get("format") == FORMAT
-    except safetensors.SafetensorError:
-        ours = path.suffix == ".safetensors"
-    if not ours:
+    if not is_model_file(path):
         raise InputError(f"{path} exists and is not an fsl-wfrm model. Choose another name.")
 
 
 def save_model(model: Model, path: Path, *, embed_backbone: bool = False) -> None:
-    require_replaceable(path)
     backbone, readout = model.backbone, model.readout
     tensors = {f"adaptation.{name}": value for name, value in model.adaptation.tensors().items()}
     tensors["readout.prototypes"] = readout.prototypes
@@ -44,27 +59,54 @@ def save_model(model: Model, path: Path, *, embed_backbone: bool = False) -> Non
         tensors["readout.projection"] = readout.projection
     if embed_backbone:
         tensors |= {f"backbone.{key}": value for key, value in backbone.model.state_dict().items()}
-    tensors = {key: value.contiguous() for key, value in tensors.items()}
+    description = {
+        "classes": model.classes,
+        "preprocessing": model.preprocessing(),
+        "backbone": _describe_vit(backbone, embed_backbone),
+        "logit_scale": readout.scale,
+        "training": model.training,
+    }
+    _write(path, _FEW_SHOT_VERSION, json.dumps(description), tensors)
 
-    local = Path(backbone.name).is_absolute()  # A path that is not needed is not given away.
+
+def save_network(model: NetworkModel, path: Path) -> None:
+    extractor = model.extractor
+    tensors = {f"extractor.{key}": value for key, value in (extractor.weights or {}).items()}
+    if model.classifier is not None:
+        tensors["classifier.weight"], tensors["classifier.bias"] = model.classifier
+    description = {
+        "classes": model.classes,
+        "preprocessing": model.preprocessing(),
+        "extractor": extractor.architecture,
+        "backbone": {"name": _without_folder(extractor.name)},
+        "training": model.training,
+    }
+    if extractor.vit is not None:
+        description["backbone"] = _describe_vit(extractor.vit, embedded=False)
+    _write(path, _NETWORK_VERSION, json.dumps(description), tensors)
+
+
+def _without_folder(name: str) -> str:
+    """A path that is not needed is not given away."""
+    return Path(name).name if Path(name).is_absolute() else name
+
+
+def _describe_vit(backbone: Backbone, embedded: bool) -> dict[str, Any]:
     conventions = asdict(backbone.conventions)
     del conventions["mean"], conventions["std"]
-    description = json.dumps(
-        {
-            "classes": model.classes,
-            "preprocessing": model.preprocessing(),
-            "backbone": {
-                "name": Path(backbone.name).name if embed_backbone and local else backbone.name,
-                "fingerprint": backbone.fingerprint(),
-                "conventions": conventions,
-            },
-            "logit_scale": readout.scale,
-            "training": model.training,
-        }
-    )
+    return {
+        "name": _without_folder(backbone.name) if embedded else backbone.name,
+        "fingerprint": backbone.fingerprint(),
+        "conventions": conventions,
+    }
+
+
+def _write(path: Path, version: int, description: str, tensors: dict[str, Tensor]) -> None:
+    require_replaceable(path)
+    tensors = {key: value.contiguous() for key, value in tensors.items()}
     metadata = {
         "format": FORMAT,
-        "format_version": str(FORMAT_VERSION),
+        "format_version": str(version),
         "model": description,
         "checksum": _checksum(description, tensors),
     }
@@ -111,8 +153,44 @@ class ModelFile:
         prefix = f"{name}."
         return {k.removeprefix(prefix): v for k, v in self.tensors.items() if k.startswith(prefix)}
 
-    def model(self, backbone: str | os.PathLike[str] | None = None) -> Model:
+    @property
+    def is_network(self) -> bool:
+        return "extractor" in self.description
+
+    def either(self, backbone: StrPath | None = None) -> Model | NetworkModel:
+        return self.network(backbone) if self.is_network else self.model(backbone)
+
+    def network(self, backbone: StrPath | None = None) -> NetworkModel:
+        """The model that `dg` trained. Only a frozen ViT lies outside the file."""
+        if not self.is_network:
+            raise InputError(
+                f"{self.path} was made by `fit`, not `dg`. FewShotClassifier loads it."
+            )
+        architecture, pixels = self.description["extractor"], self.description["preprocessing"]
+        frozen = architecture["type"] == "offsets"
+        if backbone is not None and not frozen:
+            raise InputError(f"{self.path} holds all its own weights. Leave out --backbone.")
+        extractor = Extractor(
+            self.description["backbone"]["name"],
+            architecture,
+            pixels["image_size"],
+            tuple(pixels["mean"]),
+            tuple(pixels["std"]),
+            self.group("extractor"),
+            self._backbone(backbone) if frozen else None,
+        )
+        head = self.group("classifier")
+        return NetworkModel(
+            extractor,
+            (head["weight"], head["bias"]) if head else None,
+            tuple(self.description["classes"]),
+            self.description["training"],
+        )
+
+    def model(self, backbone: StrPath | None = None) -> Model:
         """The model, on its own backbone. `backbone` says where that is now, if it has moved."""
+        if self.is_network:
+            raise InputError(f"{self.path} was made by `dg`, not `fit`. DGModel loads it.")
         readout = self.group("readout")
         return Model(
             backbone=self._backbone(backbone),
@@ -125,7 +203,7 @@ class ModelFile:
             training=self.description["training"],
         )
 
-    def _backbone(self, source: str | os.PathLike[str] | None) -> Backbone:
+    def _backbone(self, source: StrPath | None) -> Backbone:
         stored, pixels = self.description["backbone"], self.description["preprocessing"]
         conventions = Conventions(
             **stored["conventions"], mean=tuple(pixels["mean"]), std=tuple(pixels["std"])
@@ -136,8 +214,8 @@ class ModelFile:
                 found = load_backbone(name if source is None else source)
             except InputError as error:
                 raise InputError(
-                    f'{self.path} needs its backbone, "{name}". Say where that is with --backbone, '
-                    f"or fit with --embed-backbone. {error}"
+                    f'{self.path} needs its backbone, "{name}". Say where that is with --backbone'
+                    f"{'' if self.is_network else ', or fit with --embed-backbone'}. {error}"
                 ) from error
             name, weights = found.name, found.model.state_dict()
             fingerprint = replace(found, conventions=conventions).fingerprint()

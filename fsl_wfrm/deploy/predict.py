@@ -9,11 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fsl_wfrm.deploy.model import Predictor
+from fsl_wfrm.deploy.model import BasePredictor
 from fsl_wfrm.episodes.images import UnreadableImage
 from fsl_wfrm.episodes.pixels import Pixels, read_pixels
-
-_TOKENS_PER_BATCH = {"cpu": 2**12, "cuda": 2**14}
 
 
 @dataclass(frozen=True)
@@ -29,21 +27,21 @@ class Prediction:
 
 
 def predict(
-    predictor: Predictor, images: Iterable[Any], on_unreadable: Callable[[UnreadableImage], None]
+    predictor: BasePredictor,
+    images: Iterable[Any],
+    on_unreadable: Callable[[UnreadableImage], None],
 ) -> Iterator[Prediction]:
     """One prediction for each readable image, in order."""
-    encoder = predictor.encoder
-    batch_size = max(1, _TOKENS_PER_BATCH[encoder.device.type] // encoder.token_count)
 
     def readable() -> Iterator[tuple[str, Pixels]]:
-        for name, pixels in read_pixels(images, encoder.image_size):
+        for name, pixels in read_pixels(images, predictor.image_size):
             if isinstance(pixels, UnreadableImage):
                 on_unreadable(pixels)
             else:
                 yield name, pixels
 
     stream = readable()
-    while batch := list(islice(stream, batch_size)):
+    while batch := list(islice(stream, predictor.batch_size)):
         stacked = torch.from_numpy(np.stack([pixels for _, pixels in batch]))
         rows = predictor.probabilities(stacked).numpy()
         for (name, pixels), row in zip(batch, rows, strict=True):

@@ -21,10 +21,9 @@ from fsl_wfrm.episodes.support import report_unreadable
 from fsl_wfrm.errors import InputError, first_line
 from fsl_wfrm.fewshot.fitting import FitSettings, Fitter
 from fsl_wfrm.fewshot.supportset import SupportSet
+from fsl_wfrm.plain import StrPath
 
 logger = logging.getLogger(__name__)
-
-StrPath = str | os.PathLike[str]
 
 
 class FewShotClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]

@@ -1,18 +1,13 @@
 """Evaluating methods on the same episodes of one or more stores."""
 
-import json
 import logging
 import os
-import platform
 from collections.abc import Sequence
 from contextlib import ExitStack
-from datetime import UTC, datetime
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from fsl_wfrm import __version__
 from fsl_wfrm.adapters.backbone import Backbone, load_backbone
 from fsl_wfrm.adapters.hardware import (
     PRECISIONS,
@@ -30,16 +25,15 @@ from fsl_wfrm.fewshot import paper as preset
 from fsl_wfrm.fewshot.memory import parse_size
 from fsl_wfrm.fewshot.methods import Method, choose_method
 from fsl_wfrm.fewshot.scoring import Scorer, Task, count_passes
-from fsl_wfrm.fewshot.shards import Shard
+from fsl_wfrm.plain import StrPath
 from fsl_wfrm.progress import Meter, OnProgress, ignore_progress
+from fsl_wfrm.results import Run, load_run
 from fsl_wfrm.results.log import Score
-from fsl_wfrm.results.manifest import Manifest
+from fsl_wfrm.results.manifest import Manifest, describe_launch
 from fsl_wfrm.results.recorder import Recorder
-from fsl_wfrm.results.run import Run, load_run
+from fsl_wfrm.shards import Shard
 
 logger = logging.getLogger(__name__)
-
-StrPath = str | os.PathLike[str]
 
 
 def evaluate(
@@ -115,7 +109,7 @@ def evaluate(
         settings = (
             sampling | _describe_inputs(weights, image_size, paper) | {"precision": precision}
         )
-        manifest = _manifest(
+        manifest = Manifest.of(
             settings=settings,
             datasets={store.name: _describe_data(store) for store in opened},
             methods={
@@ -173,11 +167,6 @@ def _remaining_tasks(
     ]
 
 
-def _manifest(**content: Any) -> Manifest:
-    """Through JSON, so that it compares equal to a stored copy even if given NumPy's numbers."""
-    return Manifest(**json.loads(json.dumps(content, default=lambda number: number.item())))
-
-
 def _describe_inputs(backbone: Backbone, image_size: int, paper: bool) -> dict[str, Any]:
     return {
         "weights": backbone.fingerprint(),
@@ -208,13 +197,10 @@ def _describe_method(method: Method, paper_rates: bool) -> dict[str, Any]:
 def _describe_launch(
     stores: Sequence[Store], backbone: Backbone, encoder: Encoder, shard: Shard
 ) -> dict[str, Any]:
-    libraries = {name: version(name) for name in ("torch", "timm", "numpy", "pillow")}
-    return {
-        "started": datetime.now(UTC).isoformat(timespec="seconds"),
-        "backbone": backbone.name,
-        "authors_checkpoint": preset.could_be_the_authors(backbone),
-        "stores": [str(store.path) for store in stores],
-        "shard": str(shard),
-        "device": device_name(encoder.device),
-        "versions": {"fsl-wfrm": __version__, "python": platform.python_version(), **libraries},
-    }
+    return describe_launch(
+        backbone=backbone.name,
+        authors_checkpoint=preset.could_be_the_authors(backbone),
+        stores=[str(store.path) for store in stores],
+        shard=str(shard),
+        device=device_name(encoder.device),
+    )

@@ -1,13 +1,11 @@
 """From a user's support set to a model, by the loop that `evaluate` uses."""
 
-import json
 import os
 from dataclasses import asdict, dataclass, replace
 
 import torch
 from torch import Tensor
 
-from fsl_wfrm import __version__
 from fsl_wfrm.adapters.backbone import load_backbone
 from fsl_wfrm.adapters.hardware import PRECISIONS, choose_device, choose_precision, own_modes
 from fsl_wfrm.adapters.vit import MAX_IMAGE_SIZE, UNADAPTED, Encoder
@@ -19,7 +17,9 @@ from fsl_wfrm.fewshot.memory import parse_size
 from fsl_wfrm.fewshot.methods import METHODS, Method, choose_method
 from fsl_wfrm.fewshot.review import Estimate, distinct_rows, review
 from fsl_wfrm.fewshot.supportset import SupportSet
+from fsl_wfrm.plain import as_json
 from fsl_wfrm.progress import Meter, OnProgress, ignore_progress
+from fsl_wfrm.version import __version__
 
 FOLDS = 5
 
@@ -123,7 +123,7 @@ class Fitter:
             adaptation=fitted.adaptation.map(Tensor.cpu),
             readout=fitted.readout.to("cpu"),
             classes=support.classes,
-            training=json.loads(json.dumps(training, default=lambda number: number.item())),
+            training=as_json(training),
         )
 
     def _tune(self, pixels: Tensor, labels: Tensor, meter: Meter) -> Fitted:

@@ -1,19 +1,23 @@
-"""The run log: one line for each finished episode and method, appended as it ends."""
+"""The run log: one line for each finished episode or training, appended as it ends."""
 
 import json
 import logging
+import math
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any, TypeVar
 
 from fsl_wfrm.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-PATTERN = "episodes-*.jsonl"
+EPISODES, TRIALS = PATTERNS = ("episodes-*.jsonl", "trials-*.jsonl")
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -39,14 +43,49 @@ class Score:
         return self.dataset, self.method, self.index
 
 
+@dataclass(frozen=True)
+class Trial:
+    """One configuration of a method, trained from one seed and scored on one target domain."""
+
+    dataset: str
+    method: str
+    index: int
+    """Of the seed, counting from the run's first."""
+    configuration: int
+    values: dict[str, Any]
+    """The settings that a list or a search gave this configuration."""
+    criterion: float | None = None
+    """The accuracy that selection goes by. None if the training diverged."""
+    step: int = 0
+    correct: int = 0
+    total: int = 0
+    seconds: float = 0.0
+    curves: dict[str, Any] | None = None
+    features: dict[str, Any] | None = None
+
+    @property
+    def accuracy(self) -> float | None:
+        """On the target, in percent."""
+        return 100 * self.correct / self.total if self.total else None
+
+    @property
+    def key(self) -> tuple[str, str, int, int]:
+        return self.dataset, self.method, self.index, self.configuration
+
+    @property
+    def merit(self) -> tuple[float, int]:
+        """The highest is selected. A tie goes to the earlier configuration."""
+        return -math.inf if self.criterion is None else self.criterion, -self.configuration
+
+
 class Log:
     """One launch's own file, so that a line torn by a kill is always the last of its file."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, pattern: str = EPISODES) -> None:
         launch = f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(4)}"
-        self.path = folder / PATTERN.replace("*", launch)
+        self.path = folder / pattern.replace("*", launch)
 
-    def append(self, score: Score) -> None:
+    def append(self, score: Score | Trial) -> None:
         try:
             with self.path.open("a") as file:
                 file.write(json.dumps({**asdict(score), "accuracy": score.accuracy}) + "\n")
@@ -57,18 +96,25 @@ class Log:
 
 
 def read_scores(folder: Path) -> Iterator[Score]:
-    for path in sorted(folder.glob(PATTERN)):
+    return _read(folder, EPISODES, _parse, "`evaluate` again to redo its episode")
+
+
+def read_trials(folder: Path) -> Iterator[Trial]:
+    return _read(folder, TRIALS, _parse_trial, "`dg` again to redo its training")
+
+
+def _read(folder: Path, pattern: str, parse: Callable[[bytes], T], remedy: str) -> Iterator[T]:
+    for path in sorted(folder.glob(pattern)):
         lines = path.read_bytes().split(b"\n")
         for number, line in enumerate(lines, start=1):
             if not line.strip():
                 continue
             try:
-                yield _parse(line)
+                yield parse(line)
             except (ValueError, KeyError, TypeError) as error:
                 if number < len(lines):
                     raise InputError(
-                        f"Line {number} of {path} is damaged. Delete that line, and run "
-                        "`evaluate` again to redo its episode."
+                        f"Line {number} of {path} is damaged. Delete that line, and run {remedy}."
                     ) from error
                 logger.info("Leaving out the unfinished last line of %s.", path)
 
@@ -87,3 +133,21 @@ def _parse(line: bytes) -> Score:
     if not (score.query and score.correct and all(0 <= n <= score.query for n in score.correct)):
         raise ValueError("impossible counts")
     return score
+
+
+def _parse_trial(line: bytes) -> Trial:
+    fields = json.loads(line)
+    counts = {k: int(fields[k]) for k in ("index", "configuration", "step", "correct", "total")}
+    trial = Trial(
+        dataset=str(fields["dataset"]),
+        method=str(fields["method"]),
+        values=dict(fields["values"]),
+        criterion=None if fields["criterion"] is None else float(fields["criterion"]),
+        seconds=float(fields["seconds"]),
+        curves=fields["curves"],
+        features=fields["features"],
+        **counts,
+    )
+    if not 0 <= trial.correct <= trial.total or (trial.criterion is None) != (trial.total == 0):
+        raise ValueError("impossible counts")
+    return trial

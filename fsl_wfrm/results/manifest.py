@@ -1,17 +1,22 @@
 """run.json: everything that a run's scores depend on."""
 
 import json
+import platform
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
 from fsl_wfrm.atomic import replacing
 from fsl_wfrm.errors import InputError, first_line, require_format
+from fsl_wfrm.plain import as_json
+from fsl_wfrm.version import __version__
 
 FORMAT = "fsl-wfrm-run"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_NAME = "run.json"
+DG = "dg"
 
 Json = dict[str, Any]
 
@@ -23,16 +28,25 @@ class Manifest:
     datasets: dict[str, Json]
     methods: dict[str, Json]
     planned: dict[str, dict[str, int]]
-    """How many episodes were asked for, by dataset and then by method."""
+    """How many episodes or seeds were asked for, by dataset and then by method."""
     launches: list[Json]
     """For the record, never compared: when, where and with which versions the work ran."""
+
+    @classmethod
+    def of(cls, **content: Any) -> Self:
+        """Through JSON, so that it compares equal to a stored copy."""
+        return cls(**as_json(content))
+
+    @property
+    def is_dg(self) -> bool:
+        return self.settings.get("mode") == DG
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         path = folder / FILE_NAME
         if not path.is_file():
             problem = f"has no {FILE_NAME}" if folder.exists() else "does not exist"
-            raise InputError(f"The run {folder} {problem}. Give the --out folder of `evaluate`.")
+            raise InputError(f"The run {folder} {problem}. Give an --out of `evaluate` or `dg`.")
         try:
             content = json.loads(path.read_bytes())
             if content["format"] != FORMAT:
@@ -54,12 +68,15 @@ class Manifest:
             ) from error
 
     def write(self, folder: Path) -> None:
-        content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
+        version = 2 if self.is_dg else 1  # The oldest that can hold it, for earlier releases.
+        content = {"format": FORMAT, "format_version": version, **asdict(self)}
         with replacing(folder / FILE_NAME) as temporary:
             temporary.write_text(json.dumps(content, indent=2) + "\n")
 
     def differences(self, other: "Manifest") -> list[str]:
         """Why scores made under the two cannot be put together, if they cannot."""
+        if self.is_dg != other.is_dg:
+            return ["one is of few-shot episodes, and the other of domain generalisation"]
         found = list(_differences("", self.settings, other.settings))
         for ours, theirs in ((self.datasets, other.datasets), (self.methods, other.methods)):
             for name in ours:
@@ -89,11 +106,17 @@ class Manifest:
         facts += [
             (key.replace("_", " "), "by the protocol" if value is None else value)
             for key, value in self.settings.items()
+            if key != "domains"
         ]
+        facts += [("domains", ", ".join(self.settings["domains"]))] if self.is_dg else []
         for name, parts in self.methods.items():
             settings = (parts.get("schedule") or {}) | (parts.get("perturbation") or {})
-            shown = [f"{k} {settings[k]}" for k in ("steps", "lr", "rho", "alpha") if k in settings]
-            facts.append((name, ", ".join(shown) if parts.get("adapter") else "frozen"))
+            lists = parts.get("lists", {})
+            settings |= {key: " or ".join(map(str, values)) for key, values in lists.items()}
+            settings |= dict.fromkeys(parts.get("searched", ()), "searched")
+            keys = dict.fromkeys(("steps", "epochs", "lr", "rho", "alpha", *lists))
+            shown = [f"{key} {settings[key]}" for key in keys if settings.get(key) is not None]
+            facts.append((name, ", ".join(shown) if parts.get("adapter", self.is_dg) else "frozen"))
         return facts
 
     def merged(self, other: "Manifest") -> "Manifest":
@@ -108,6 +131,17 @@ class Manifest:
             planned=planned,
             launches=self.launches + other.launches,
         )
+
+
+def describe_launch(**facts: Any) -> Json:
+    from importlib.metadata import version  # Slow to import.
+
+    libraries = {name: version(name) for name in ("torch", "timm", "numpy", "pillow")}
+    return {
+        "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        **facts,
+        "versions": {"fsl-wfrm": __version__, "python": platform.python_version(), **libraries},
+    }
 
 
 def _differences(path: str, first: object, second: object) -> Iterator[str]:

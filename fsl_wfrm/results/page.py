@@ -4,14 +4,15 @@ import base64
 from collections.abc import Iterator
 from html import escape
 
-from fsl_wfrm.results import plots
+from fsl_wfrm.results import domainplots, plots
+from fsl_wfrm.results.domainreport import DomainReport
 from fsl_wfrm.results.report import Report, Table
 
 _HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<title>Few-shot results</title>
+<title>TITLE</title>
 <style>
 body { font: 15px/1.45 system-ui, sans-serif; color: #1a1a1a; background: #fff;
        max-width: 60rem; margin: 2rem auto; padding: 0 1rem; }
@@ -27,18 +28,22 @@ dl { display: grid; grid-template-columns: max-content 1fr; gap: 0 1rem; }
 dd { margin: 0; overflow-wrap: anywhere; }
 img { width: 100%; }
 </style>
-<h1>Few-shot results</h1>"""
+<h1>TITLE</h1>"""
 
 
-def page(report: Report) -> str:
+def page(report: Report | DomainReport) -> str:
+    if isinstance(report, DomainReport):
+        title, figures = "Domain generalisation results", domainplots.plots(report)
+    else:
+        title, figures = "Few-shot results", _plots(report)
     facts = "".join(
         f"<dt>{escape(name)}</dt><dd>{escape(str(value))}</dd>"
         for name, value in report.run.manifest.facts()
     )
     parts = [
-        _HEAD,
+        _HEAD.replace("TITLE", title),
         *map(_table, report.wide_tables()),
-        *(_figure(caption, svg) for caption, svg in _plots(report)),
+        *(_figure(caption, svg) for caption, svg in figures),
         f"<h2>Settings</h2><dl>{facts}</dl>\n</html>",
     ]
     # Plain ASCII survives whatever encoding the shell redirects it in.

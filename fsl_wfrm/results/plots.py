@@ -17,10 +17,10 @@ from fsl_wfrm.results.run import Row, Run
 
 Points = Callable[[Score], Iterable[tuple[int, float]]]
 
-_WIDTH = 9.5
-_COLUMNS = 4
+WIDTH = 9.5
+COLUMNS = 4
 _MARKERS = "osD^vP<>X*"
-_STYLE: dict[Any, Any] = {
+STYLE: dict[Any, Any] = {
     "text.parse_math": False,
     "svg.hashsalt": "fsl-wfrm",
     "axes.spines.top": False,
@@ -51,13 +51,13 @@ def binned(points: Iterable[tuple[int, float]]) -> list[tuple[float, float]]:
 def intervals(run: Run, rows: Sequence[Row], mean: str, half_width: str, label: str) -> bytes:
     datasets = list(dict.fromkeys(map(title, rows)))
     methods = list(dict.fromkeys(row["method"] for row in rows))
-    with mpl.rc_context(_STYLE):
+    with mpl.rc_context(STYLE):
         height = 1.1 + len(datasets) * (0.2 + 0.11 * len(methods))
-        figure = Figure((_WIDTH, height), layout="constrained")
+        figure = Figure((WIDTH, height), layout="constrained")
         axes = figure.subplots()
         for row in rows:
             shift = 0.8 * ((methods.index(row["method"]) + 0.5) / len(methods) - 0.5)
-            colour, marker = _look(run, row["method"])
+            colour, marker = look(run, row["method"])
             position = datasets.index(title(row)) + shift
             axes.errorbar(row[mean], position, xerr=row[half_width], color=colour, fmt=marker, ms=4)
         for stripe in range(1, len(datasets), 2):
@@ -66,22 +66,22 @@ def intervals(run: Run, rows: Sequence[Row], mean: str, half_width: str, label: 
             axes.axvline(0, color="0.4", linewidth=0.8)
         axes.set_yticks(range(len(datasets)), datasets)
         axes.set(xlabel=label, ylim=(len(datasets) - 0.5, -0.5))
-        return _finish(figure, run, methods)
+        return finish(figure, run, methods)
 
 
 def curves(run: Run, rows: Sequence[Row], points: Points, label: str) -> bytes:
     datasets = list(dict.fromkeys(map(title, rows)))
-    columns = min(_COLUMNS, len(datasets))
+    columns = min(COLUMNS, len(datasets))
     height = math.ceil(len(datasets) / columns)
-    with mpl.rc_context(_STYLE):
-        figure = Figure((_WIDTH, 1 + 2 * height), layout="constrained")
+    with mpl.rc_context(STYLE):
+        figure = Figure((WIDTH, 1 + 2 * height), layout="constrained")
         panels = {
             name: figure.add_subplot(height, columns, i + 1) for i, name in enumerate(datasets)
         }
         for row in rows:
             scores = run.scores_of(row["dataset"], row["method"])
             sizes, means = zip(*binned(p for score in scores for p in points(score)), strict=True)
-            colour, marker = _look(run, row["method"])
+            colour, marker = look(run, row["method"])
             panels[title(row)].plot(sizes, means, color=colour, marker=marker, ms=3, linewidth=1)
         for name, panel in panels.items():
             panel.set_title(name)
@@ -89,19 +89,23 @@ def curves(run: Run, rows: Sequence[Row], points: Points, label: str) -> bytes:
             panel.xaxis.set_major_formatter("{x:g}")
         figure.supxlabel(label)
         figure.supylabel("Accuracy (%)")
-        return _finish(figure, run, list(dict.fromkeys(row["method"] for row in rows)))
+        return finish(figure, run, list(dict.fromkeys(row["method"] for row in rows)))
 
 
-def _look(run: Run, method: str) -> tuple[str, str]:
+def look(run: Run, method: str) -> tuple[str, str]:
     """The same colour and marker in every plot."""
     position = list(run.manifest.methods).index(method)
     return f"C{position}", _MARKERS[position % len(_MARKERS)]
 
 
-def _finish(figure: Figure, run: Run, methods: Sequence[str]) -> bytes:
-    looks = [_look(run, method) for method in methods]
+def finish(figure: Figure, run: Run, methods: Sequence[str]) -> bytes:
+    looks = [look(run, method) for method in methods]
     handles = [Line2D([], [], color=colour, marker=marker, ms=4) for colour, marker in looks]
     figure.legend(handles, methods, loc="outside upper center", ncols=6, frameon=False)
+    return as_svg(figure)
+
+
+def as_svg(figure: Figure) -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="svg", metadata={"Date": None})
     return buffer.getvalue()

@@ -5,11 +5,21 @@ import logging
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
 from fsl_wfrm.errors import InputError
-from fsl_wfrm.results.log import PATTERN, Log, Score, read_scores
+from fsl_wfrm.results.log import (
+    EPISODES,
+    PATTERNS,
+    TRIALS,
+    Log,
+    Score,
+    Trial,
+    read_scores,
+    read_trials,
+)
 from fsl_wfrm.results.manifest import FILE_NAME, Manifest
 
 logger = logging.getLogger(__name__)
@@ -22,35 +32,41 @@ class Recorder:
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder} is a file. Give --out a folder for the run.")
         folder.mkdir(parents=True, exist_ok=True)
-        self._folder, self._manifest = folder, manifest
-        self._log, self._lock = Log(folder), _lock_of(folder)
+        self.folder, self._manifest = folder, manifest
+        self.settings = manifest.settings
+        self._log, self.lock = Log(folder, TRIALS if manifest.is_dg else EPISODES), _lock_of(folder)
         self._checked: set[tuple[str, str]] = set()
-        with self._lock:
-            scores = list(read_scores(folder))
+        with self.lock:
+            scores: list[Score | Trial] = [*read_scores(folder), *read_trials(folder)]
             self._joined(scores).write(folder)
-        self.done = {score.key for score in scores}
+        self.done: set[tuple[Any, ...]] = {score.key for score in scores}
 
-    def append(self, score: Score) -> None:
+    def append(self, score: Score | Trial) -> None:
         if score.key[:2] in self._checked:
             self._log.append(score)
             return
         # Until it has a score, another launch may have replaced this part of the manifest.
-        with self._lock:
-            stored = Manifest.read(self._folder)
-            self._require_same(stored)
+        with self.lock:
+            stored = self.require_unchanged()
             if score.method not in stored.planned.get(score.dataset, {}):
-                stored.merged(self._manifest).write(self._folder)
+                stored.merged(self._manifest).write(self.folder)
             self._log.append(score)
         self._checked.add(score.key[:2])
 
-    def _joined(self, scores: Sequence[Score]) -> Manifest:
-        if not (self._folder / FILE_NAME).exists():
-            if any(self._folder.glob(PATTERN)):
+    def require_unchanged(self) -> Manifest:
+        """The stored manifest, unless another launch has replaced it with a different one."""
+        stored = Manifest.read(self.folder)
+        self._require_same(stored)
+        return stored
+
+    def _joined(self, scores: Sequence[Score | Trial]) -> Manifest:
+        if not (self.folder / FILE_NAME).exists():
+            if any(any(self.folder.glob(pattern)) for pattern in PATTERNS):
                 raise InputError(
-                    f"{self._folder} has scores but no {FILE_NAME}. Restore it, or change --out."
+                    f"{self.folder} has scores but no {FILE_NAME}. Restore it, or change --out."
                 )
             return self._manifest
-        existing = Manifest.read(self._folder)
+        existing = Manifest.read(self.folder)
         if existing.differences(self._manifest):
             # Settings bind only once they have made a score, so a failed start can be corrected.
             if not scores:
@@ -70,7 +86,7 @@ class Recorder:
     def _require_same(self, existing: Manifest) -> None:
         if differences := existing.differences(self._manifest):
             raise InputError(
-                f"The run in {self._folder} was made differently from this one: "
+                f"The run in {self.folder} was made differently from this one: "
                 f"{'; '.join(differences)}. Use its settings, or another --out."
             )
 

@@ -5,14 +5,28 @@ import re
 from collections.abc import Sequence
 
 from fsl_wfrm.errors import require_choice
+from fsl_wfrm.results.domainreport import DomainReport
+from fsl_wfrm.results.domains import DomainRun
 from fsl_wfrm.results.report import Report, Table
 from fsl_wfrm.results.run import Row, Run
 from fsl_wfrm.results.tables import aligned, csv_line, markdown
 
 FORMATS = ("table", "json", "csv", "markdown", "latex", "html")
+PROJECTIONS = ("pca", "tsne")
 
 _COLUMNS = ("dataset", "method", "episodes", "accuracy", "ci95")
-_OPTIONAL_COLUMNS = ("gain", "gain_ci95", "rank", "partial", "published", "differs")
+_OPTIONAL_COLUMNS = (
+    "gain",
+    "gain_ci95",
+    "rank",
+    "partial",
+    "published",
+    "differs",
+    "standard_error",
+    "gain_standard_error",
+    "criterion",
+    "decathlon_score",
+)
 _LATEX = {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -31,16 +45,18 @@ def render(
     *,
     overall: bool | None = None,
     published: bool | None = None,
+    projection: str = "pca",
 ) -> str:
     """People get the overall and published rows where they apply; programs only if they ask."""
     require_choice("format", style, FORMATS)
+    require_choice("projection", projection, PROJECTIONS)
     for_people = style not in ("json", "csv")
-    report = Report(
-        run,
-        baseline,
-        overall=for_people and len(run.manifest.planned) > 1 if overall is None else overall,
-        published=for_people if published is None else published,
-    )
+    overall = for_people and len(run.manifest.planned) > 1 if overall is None else overall
+    report: Report | DomainReport
+    if isinstance(run, DomainRun):
+        report = DomainReport(run, baseline, overall, projection)
+    else:
+        report = Report(run, baseline, overall, for_people if published is None else published)
     if style == "json":
         return json.dumps(report.records(), indent=2)
     if style == "csv":

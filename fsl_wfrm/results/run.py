@@ -1,14 +1,12 @@
 """A run's scores, and their summary."""
 
-import os
 from collections.abc import Iterable
 from functools import partial
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
-from fsl_wfrm.errors import InputError, require_choice
-from fsl_wfrm.results.log import Score, read_scores
+from fsl_wfrm.errors import require_choice
+from fsl_wfrm.results.log import Score
 from fsl_wfrm.results.manifest import Manifest
 from fsl_wfrm.results.statistics import mean_and_ci95
 
@@ -81,17 +79,3 @@ class Run:
     def __repr__(self) -> str:
         names = f"datasets={list(self.manifest.datasets)}, methods={list(self.manifest.methods)}"
         return f"<Run {names}, {len(self.scores)} scores>"
-
-
-def load_run(folder: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Run:
-    """Read a run folder, or several that were made under the same settings."""
-    manifest = Manifest.read(Path(folder))
-    for path in map(Path, more):
-        other = Manifest.read(path)
-        if differences := manifest.differences(other):
-            raise InputError(
-                f"{path} cannot be merged with the runs before it: {'; '.join(differences)}. "
-                "Report them separately."
-            )
-        manifest = manifest.merged(other)
-    return Run(manifest, (s for path in (folder, *more) for s in read_scores(Path(path))))

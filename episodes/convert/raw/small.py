@@ -23,8 +23,8 @@ _SIDE = 84
 def mnist(root: Folder, specs: Specs) -> Source:
     label_files = [name.replace("images-idx3", "labels-idx1") for name in MNIST_IMAGES]
     with parsing(root.name):
-        pixels = _idx(required(root, *MNIST_IMAGES), header=16).reshape(-1, 28, 28)
-        labels = _idx(required(root, *label_files), header=8)
+        pixels = read_idx(required(root, *MNIST_IMAGES), header=16).reshape(-1, 28, 28)
+        labels = read_idx(required(root, *label_files), header=8)
         names = [f"class_{digit}" for digit in range(10)]
         return _source("mnist", pixels, labels, names, _MNIST_SIZES)
 
@@ -66,7 +66,7 @@ def _enlarged(name: str, pixels: np.ndarray) -> bytes:
     return jpeg(image.resize((_SIDE, _SIDE), Image.Resampling.LANCZOS))
 
 
-def _idx(file: File, header: int) -> np.ndarray:
+def read_idx(file: File, header: int) -> np.ndarray:
     with parsing(file.name), file.open() as stream:
         content = stream.read()
         content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content

@@ -1,4 +1,4 @@
-"""Sharing episodes out among workers, which exchange nothing."""
+"""Sharing episodes or trainings out among workers, which exchange nothing."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from fsl_wfrm.errors import InputError
 
 @dataclass(frozen=True)
 class Shard:
-    """The episodes whose index leaves the remainder `position` when divided by `count`."""
+    """The jobs whose index leaves the remainder `position` when divided by `count`."""
 
     position: int = 0
     count: int = 1
@@ -32,8 +32,8 @@ class Shard:
         rank, workers = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         return Shard(self.position + self.count * rank, self.count * workers)
 
-    def indices(self, episodes: int) -> range:
-        return range(self.position, episodes, self.count)
+    def indices(self, jobs: int) -> range:
+        return range(self.position, jobs, self.count)
 
     def __str__(self) -> str:
         return f"{self.position}/{self.count}"

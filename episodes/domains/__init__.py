@@ -1,0 +1,1 @@
+"""The data of domain generalisation, in each layout that it is published in."""

@@ -1,0 +1,1 @@
+"""Domain generalisation: train on several domains, and score on one that was never seen."""

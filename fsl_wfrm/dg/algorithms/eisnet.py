@@ -1,0 +1,128 @@
+"""EISNet (Wang et al., 2020): label, jigsaw and triplet losses on one feature."""
+
+from dataclasses import dataclass
+from functools import cache
+from itertools import permutations
+from typing import ClassVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fsl_wfrm.dg.algorithms.base import Algorithm, Learner, Setup, descend
+from fsl_wfrm.dg.batches import Batch
+from fsl_wfrm.dg.objective import Losses
+from fsl_wfrm.errors import require_integer
+
+PERMUTATIONS = 30
+
+
+@dataclass(frozen=True)
+class EISNet(Algorithm):
+    jigsaw_weight: float = 0.7
+    triplet_weight: float = 0.5
+    unshuffled: float = 0.9
+    """The chance that an image is left whole before its permutation is drawn."""
+    margin: float = 2.0
+    momentum: float = 0.999
+    queue: int = 1024
+    negatives: int = 256
+
+    shares: ClassVar = ("unshuffled", "momentum")
+
+    def __post_init__(self) -> None:
+        require_integer("The option queue", self.queue, 1)
+
+    def start(self, setup: Setup) -> Learner:
+        return _EISNetLearner(self, setup)
+
+
+@cache
+def tile_orders() -> Tensor:
+    """The identity, and then each time the first order that is farthest from all so far."""
+    orders = np.array(list(permutations(range(9))), np.int8)
+    chosen, nearest = [orders[0]], np.full(len(orders), 9)
+    for _ in range(PERMUTATIONS):
+        nearest = np.minimum(nearest, (orders != chosen[-1]).sum(axis=1))
+        chosen.append(orders[nearest.argmax()])
+    return torch.from_numpy(np.array(chosen, np.int64))
+
+
+def shuffle_tiles(images: Tensor, orders: Tensor) -> Tensor:
+    """Place i of each image's 3×3 grid gets tile `orders[:, i]`. Pixels left over stay."""
+    count, channels, size, _ = images.shape
+    side = size // 3
+    grid = images[..., : 3 * side, : 3 * side]
+    tiles = grid.reshape(count, channels, 3, side, 3, side).permute(0, 2, 4, 1, 3, 5).flatten(1, 2)
+    tiles = tiles[torch.arange(count, device=images.device)[:, None], orders].unflatten(1, (3, 3))
+    shuffled = images.clone()
+    shuffled[..., : 3 * side, : 3 * side] = tiles.permute(0, 3, 1, 4, 2, 5).reshape(grid.shape)
+    return shuffled
+
+
+def triplet_loss(
+    anchors: Tensor,
+    keys: Tensor,
+    labels: Tensor,
+    queue: Tensor,
+    queue_labels: Tensor,
+    settings: EISNet,
+) -> Tensor:
+    """Over semi-hard triplets of unit vectors. A queue label of −1 marks an empty place."""
+    mates = (labels[:, None] == labels).fill_diagonal_(False)
+    anchor, positive = mates.nonzero(as_tuple=True)
+    near = (2 - 2 * anchors @ keys.T)[anchor, positive, None]
+    far = (2 - 2 * anchors @ queue.T)[anchor]
+    chosen = (queue_labels >= 0) & (queue_labels != labels[anchor, None])
+    chosen &= (near < far) & (far < near + settings.margin)
+    if settings.negatives < len(queue):
+        lots = torch.rand_like(far).masked_fill(~chosen, -1).topk(settings.negatives).indices
+        chosen &= torch.zeros_like(chosen).scatter(1, lots, True)
+    total: Tensor = ((near - far + settings.margin) * chosen).sum()
+    return total / chosen.sum().clamp(min=1)
+
+
+class _EISNetLearner(Learner):
+    orders: Tensor
+    queue: Tensor
+    queue_labels: Tensor
+
+    def __init__(self, settings: EISNet, setup: Setup) -> None:
+        super().__init__(setup)
+        self.settings, width = settings, setup.network.extractor.width
+        self.jigsaw, self.embed = nn.Linear(width, PERMUTATIONS + 1), nn.Linear(width, 128)
+        self.optimiser.add_param_group(
+            {"params": [*self.jigsaw.parameters(), *self.embed.parameters()]}
+        )
+        self.follower = nn.Sequential(setup.new_network(setup.network.ways), nn.Linear(width, 128))
+        self.follower.load_state_dict(self._leader().state_dict())
+        self.register_buffer("orders", tile_orders().clone())
+        self.register_buffer("queue", torch.zeros(settings.queue, 128))
+        self.register_buffer("queue_labels", torch.full((settings.queue,), -1))
+
+    def step(self, batch: Batch, step: int) -> Losses:
+        settings, labels = self.settings, batch.labels
+        if len(self.network.ways) > 1:  # Classes of different sources are different classes.
+            labels = labels + max(self.network.ways) * batch.labelled_by_source().labels
+        puzzles = torch.randint(PERMUTATIONS + 1, labels.shape)
+        puzzles = (puzzles * (torch.rand(labels.shape) >= settings.unshuffled)).to(labels.device)
+        with torch.no_grad():
+            pairs = zip(self.follower.parameters(), self._leader().parameters(), strict=True)
+            for slow, fast in pairs:
+                slow.lerp_(fast, 1 - settings.momentum)
+            keys = F.normalize(self.follower(batch.images))
+
+        shuffled = batch.showing(shuffle_tiles(batch.images, self.orders[puzzles]))
+        losses = self.objective(self.network, shuffled)
+        jigsaw = F.cross_entropy(self.jigsaw(losses.features), puzzles)
+        anchors = F.normalize(self.embed(losses.features))
+        triplet = triplet_loss(anchors, keys, labels, self.queue, self.queue_labels, settings)
+        loss = settings.jigsaw_weight * jigsaw + settings.triplet_weight * triplet
+        descend(self.optimiser, losses.mixed.mean() + loss)
+        self.queue = torch.cat([self.queue, keys])[-settings.queue :]
+        self.queue_labels = torch.cat([self.queue_labels, labels])[-settings.queue :]
+        return losses
+
+    def _leader(self) -> nn.Module:
+        return nn.Sequential(self.network, self.embed)

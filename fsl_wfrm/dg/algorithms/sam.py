@@ -1,0 +1,45 @@
+"""Sharpness-aware minimisation (Foret et al., 2020): the gradient at w + r·∇L/‖∇L‖, used at w."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from fsl_wfrm.dg.algorithms.base import Algorithm, Learner, Setup
+from fsl_wfrm.dg.batches import Batch
+from fsl_wfrm.dg.objective import Losses
+
+
+@dataclass(frozen=True)
+class SAM(Algorithm):
+    radius: float = 0.05
+
+    def start(self, setup: Setup) -> Learner:
+        return _SAMLearner(self, setup)
+
+
+class _SAMLearner(Learner):
+    def __init__(self, settings: SAM, setup: Setup) -> None:
+        super().__init__(setup)
+        self.settings = settings
+
+    def step(self, batch: Batch, step: int) -> Losses:
+        network = self.network
+        weights = [weight for weight in network.parameters() if weight.requires_grad]
+        with network.rewinding():
+            losses = self.objective(network, batch)
+        gradients = torch.autograd.grad(losses.mixed.mean(), weights, materialize_grads=True)
+        with torch.no_grad():
+            scale = self.settings.radius / (nn.utils.get_total_norm(gradients) + 1e-12)
+            before = [weight.clone() for weight in weights]
+            for weight, gradient in zip(weights, gradients, strict=True):
+                weight.addcmul_(gradient, scale)
+
+        self.optimiser.zero_grad()
+        with network.keeping_statistics():
+            self.objective(network, batch).mixed.mean().backward()
+        with torch.no_grad():
+            for weight, value in zip(weights, before, strict=True):
+                weight.copy_(value)
+        self.optimiser.step()
+        return losses

@@ -1,0 +1,111 @@
+"""What a step trains on. A batch depends on the seed and the step alone, so nothing is replayed."""
+
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from fsl_wfrm.dg.augment import Augmentation
+from fsl_wfrm.episodes.domains.domain import Parts, Rows, generator
+from fsl_wfrm.episodes.domains.loading import Loaded
+from fsl_wfrm.episodes.images import decode
+from fsl_wfrm.episodes.parallel import core_count, map_ahead
+
+
+@dataclass(frozen=True)
+class Split:
+    """A domain, divided for one seed."""
+
+    data: Loaded
+    parts: Parts
+
+    @property
+    def name(self) -> str:
+        return self.data.domain.name
+
+    def labels(self, rows: Rows) -> Tensor:
+        return torch.from_numpy(self.data.domain.labels[rows])
+
+    def images(self, rows: Rows, augmentation: Augmentation | None, *key: int | str) -> Tensor:
+        """uint8 [B, size, size, 3]. `key` seeds the augmentation."""
+        pixels = np.asarray(self.data.pixels[rows])
+        if augmentation is not None:
+            rng = generator(*key, "augmentation", self.name)
+            for position, row in enumerate(rows):
+                if augmentation.least_area < 1:
+                    file = self.data.domain.files[row]
+                    image = decode(file.read(), file.name)
+                else:
+                    image = Image.fromarray(pixels[position])
+                pixels[position] = augmentation(image, pixels.shape[1], rng)
+        return torch.from_numpy(pixels)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The images of several sources, one source after another."""
+
+    images: Tensor
+    """[B, 3, size, size], between 0 and 1."""
+    labels: Tensor
+    sources: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    def only(self, sources: Sequence[int], share: float = 1.0) -> "Batch":
+        """The first `share` of each of these sources' images, but two at least."""
+        images, labels = self.images.split(self.sizes), self.labels.split(self.sizes)
+        positions = [self.sources.index(source) for source in sources]
+        kept = {i: min(self.sizes[i], max(2, round(share * self.sizes[i]))) for i in positions}
+        return Batch(
+            torch.cat([images[i][:count] for i, count in kept.items()]),
+            torch.cat([labels[i][:count] for i, count in kept.items()]),
+            tuple(sources),
+            tuple(kept.values()),
+        )
+
+    def showing(self, images: Tensor) -> "Batch":
+        return replace(self, images=images)
+
+    def labelled_by_source(self) -> "Batch":
+        pairs = zip(self.sources, self.sizes, strict=True)
+        labels = [self.labels.new_full((size,), source) for source, size in pairs]
+        return replace(self, labels=torch.cat(labels))
+
+
+class Batches:
+    """Each source goes through its training images in a fresh order, again and again."""
+
+    def __init__(
+        self,
+        sources: Sequence[Split],
+        sizes: tuple[int, ...],
+        augmentation: Augmentation | None,
+        seed: int,
+    ) -> None:
+        self.sources, self.sizes, self.augmentation, self.seed = sources, sizes, augmentation, seed
+        self._order = lru_cache(4 * len(sources))(self._shuffle)
+
+    def rows(self, source: int, step: int) -> Rows:
+        size = self.sizes[source]
+        positions = np.arange(step * size, (step + 1) * size)
+        passes, places = np.divmod(positions, len(self.sources[source].parts.train))
+        return np.concatenate(
+            [self._order(source, int(n))[places[passes == n]] for n in np.unique(passes)]
+        )
+
+    def draw(self, step: int) -> tuple[Tensor, Tensor]:
+        """uint8 images and their labels."""
+        rows = [(split, self.rows(source, step)) for source, split in enumerate(self.sources)]
+        images = [split.images(own, self.augmentation, self.seed, step) for split, own in rows]
+        return torch.cat(images), torch.cat([split.labels(own) for split, own in rows])
+
+    def ahead(self, steps: Iterable[int]) -> Generator[tuple[Tensor, Tensor], None, None]:
+        return map_ahead(self.draw, steps, ahead=min(16, core_count() + 1))
+
+    def _shuffle(self, source: int, number: int) -> Rows:
+        split = self.sources[source]
+        return generator(self.seed, "order", split.name, number).permutation(split.parts.train)

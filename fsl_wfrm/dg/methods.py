@@ -1,0 +1,150 @@
+"""A method is an algorithm, an objective and a schedule. Lists and searches make several."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields, replace
+from itertools import product
+from typing import Any
+
+from fsl_wfrm.dg.algorithms import ALGORITHMS
+from fsl_wfrm.dg.algorithms.base import Algorithm
+from fsl_wfrm.dg.algorithms.featurecritic import FeatureCritic
+from fsl_wfrm.dg.objective import Objective
+from fsl_wfrm.dg.recipes import Recipe
+from fsl_wfrm.dg.schedule import Schedule
+from fsl_wfrm.episodes.domains.domain import generator
+from fsl_wfrm.errors import InputError
+from fsl_wfrm.risk import FGSM, PGD, WFRM, with_strength
+
+_KINDS = {"wfrm": WFRM(), "fgsm": FGSM(), "pgd": PGD()}
+PERTURBATIONS = ("none", *_KINDS, *(f"{kind}-pixels" for kind in _KINDS))
+
+Values = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Method:
+    algorithm: Algorithm
+    objective: Objective
+    schedule: Schedule
+    warm_start: "Method | None" = None
+
+    def describe(self) -> dict[str, Any]:
+        """Every setting, as JSON."""
+        objective, perturbation = self.objective, None
+        if objective.perturbation is not None:
+            perturbation = {
+                "type": type(objective.perturbation).__name__,
+                **asdict(objective.perturbation),
+                "on_pixels": objective.on_pixels,
+                "clamp": objective.clamp,
+            }
+        return {
+            "algorithm": {"type": type(self.algorithm).__name__, **asdict(self.algorithm)},
+            "perturbation": perturbation,
+            "schedule": asdict(self.schedule),
+            "warm_start": self.warm_start and self.warm_start.describe(),
+        }
+
+
+@dataclass(frozen=True)
+class Family:
+    """An algorithm and a perturbation, with every configuration that selection chooses among."""
+
+    algorithm: str
+    perturbation: str
+    recipe: Recipe
+    given: Mapping[str, list[Any]]
+    """The values of the settings that override the recipe. Those that do not apply are ignored."""
+    search: int
+    width: int
+    """Of the features."""
+    pixels: int
+    """The numbers in an image."""
+
+    @property
+    def name(self) -> str:
+        return self.algorithm + ("" if self.perturbation == "none" else f"+{self.perturbation}")
+
+    def lists(self) -> dict[str, list[Any]]:
+        return {k: v for k, v in sorted(self.given.items()) if len(v) > 1 and self._has(k)}
+
+    def searched(self) -> list[str]:
+        """A setting that was given is not drawn."""
+        space = {**self.recipe.space, **ALGORITHMS[self.algorithm].space}
+        return [
+            k for k in sorted(space) if self.search > 1 and self._has(k) and k not in self.given
+        ]
+
+    def configurations(self, seed: int) -> list[Values]:
+        """The values that vary. The first draw of a search is the recipe's own."""
+        space, lists = {**self.recipe.space, **ALGORITHMS[self.algorithm].space}, self.lists()
+        drawn = [
+            {name: space[name](generator(seed, "search", draw, name)) for name in self.searched()}
+            for draw in range(1, self.search if self.searched() else 1)
+        ]
+        for values in drawn:
+            if "rho" in values:
+                values["rho"] = self._radius(values["rho"])
+        grid = [dict(zip(lists, values, strict=True)) for values in product(*lists.values())]
+        return [values | point for values in [{}, *drawn] for point in grid]
+
+    def method(self, varying: Values) -> Method:
+        values = {name: own[0] for name, own in self.given.items() if self._has(name)} | varying
+        algorithm, changes = ALGORITHMS[self.algorithm], dict[str, Any]()
+        if isinstance(algorithm, FeatureCritic):
+            algorithm = replace(algorithm, **self.recipe.critic)
+            changes = dict(self.recipe.critic_schedule)
+        algorithm = replace(algorithm, **_own(algorithm, values))
+        warm_start = None
+        if algorithm.starts_from_erm():
+            warm_start = Method(ALGORITHMS["erm"], Objective(), self._schedule({}, values))
+        return Method(
+            algorithm, self._objective(values), self._schedule(changes, values), warm_start
+        )
+
+    def describe(self) -> dict[str, Any]:
+        first = self.configurations(0)
+        return self.method(first[0]).describe() | {
+            "lists": self.lists(),
+            "searched": self.searched(),
+            "configurations": len(first),
+        }
+
+    def _has(self, name: str) -> bool:
+        if name in ("rho", "alpha", "clamp"):
+            return self.perturbation != "none"
+        return any(name in _names(part) for part in (Schedule, ALGORITHMS[self.algorithm]))
+
+    def _schedule(self, changes: Values, values: Values) -> Schedule:
+        changes = changes | _own(Schedule, values)
+        if "batch_size" in values:
+            changes["shared_batch"] = False
+        for length, other in (("steps", "epochs"), ("epochs", "steps")):
+            if length in values:
+                changes[other] = None
+        return replace(self.recipe.schedule, **changes)
+
+    def _objective(self, values: Values) -> Objective:
+        if self.perturbation == "none":
+            return Objective()
+        kind, _, level = self.perturbation.partition("-")
+        rho = values.get("rho", self._radius(self.recipe.rho))
+        try:
+            perturbation = with_strength(_KINDS[kind], rho, values.get("alpha"))
+        except ValueError as error:
+            raise InputError(str(error)) from error
+        return Objective(perturbation, bool(level), not level and values.get("clamp", False))
+
+    def _radius(self, length: float) -> float:
+        """The ρ at which this perturbation has an L2 length of `length`."""
+        dimensions = {"fgsm": self.width, "fgsm-pixels": self.pixels}
+        return length / math.sqrt(dimensions.get(self.perturbation, 1))
+
+
+def _names(settings: Any) -> list[str]:
+    return [field.name for field in fields(settings)]
+
+
+def _own(settings: Any, values: Values) -> Values:
+    return {name: values[name] for name in _names(settings) if name in values}

@@ -1,0 +1,109 @@
+"""An extractor with linear heads: one for all sources, or one for each."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fsl_wfrm.adapters.extractors import Features
+from fsl_wfrm.dg.batches import Batch
+from fsl_wfrm.errors import InputError
+
+
+class Network(nn.Module):
+    """Calling it gives [B, width] features of images between 0 and 1."""
+
+    def __init__(
+        self,
+        extractor: Features,
+        ways: Sequence[int],
+        dropout: float = 0.0,
+        freeze_batch_norm: bool = False,
+    ) -> None:
+        super().__init__()
+        self.extractor, self.ways = extractor, tuple(ways)
+        self.dropout, self.freeze_batch_norm = dropout, freeze_batch_norm
+        self.heads = nn.ModuleList(nn.Linear(extractor.width, way) for way in ways)
+        self.heads.to(extractor.mean)
+
+    @property
+    def device(self) -> torch.device:
+        return self.extractor.mean.device
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = self.extractor(self.extractor.normalise(images))
+        return F.dropout(features, self.dropout, self.training)
+
+    def head(self, source: int) -> nn.Linear:
+        head = self.heads[source if len(self.heads) > 1 else 0]
+        assert isinstance(head, nn.Linear)
+        return head
+
+    def cross_entropies(self, features: Tensor, batch: Batch) -> Tensor:
+        """The mean loss of each of the batch's sources."""
+        parts = (rows.split(batch.sizes) for rows in (features, batch.labels))
+        own = zip(batch.sources, *parts, strict=True)
+        return torch.stack([F.cross_entropy(self.head(i)(h), labels) for i, h, labels in own])
+
+    def plain_loss(self, batch: Batch) -> Tensor:
+        """Unperturbed, with every source weighing the same."""
+        return self.cross_entropies(self(batch.images), batch).mean()
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        """The extractor's parameters that are not frozen, by their names in this network."""
+        parameters = self.extractor.named_parameters(prefix="extractor")
+        return {name: parameter for name, parameter in parameters if parameter.requires_grad}
+
+    @torch.no_grad()
+    def weight_norm(self) -> Tensor:
+        """Of all the heads' weights, without their biases."""
+        squares = [self.head(i).weight.square().sum() for i in range(len(self.heads))]
+        return torch.stack(squares).sum().sqrt()
+
+    def train(self, mode: bool = True) -> Self:
+        """Batch normalisation that is frozen, or lies in a frozen part, keeps its statistics."""
+        super().train(mode)
+        for norm in self._norms():
+            if self.freeze_batch_norm or (norm.affine and not norm.weight.requires_grad):
+                norm.eval()
+        return self
+
+    @contextmanager
+    def keeping_statistics(self) -> Iterator[None]:
+        """For a second pass in one step, which must not count in the running statistics."""
+        tracking = [norm for norm in self._norms() if norm.track_running_stats]
+        for norm in tracking:
+            norm.track_running_stats = False
+        try:
+            yield
+        finally:
+            for norm in tracking:
+                norm.track_running_stats = True
+
+    def rewinding(self) -> AbstractContextManager[None]:
+        """The pass after this block draws the dropout masks that the pass inside it drew."""
+        devices = [self.device] if self.device.type == "cuda" else []
+        context: AbstractContextManager[None] = torch.random.fork_rng(devices=devices)
+        return context
+
+    def _norms(self) -> Iterator[_BatchNorm]:
+        return (module for module in self.modules() if isinstance(module, _BatchNorm))
+
+
+def tune_only(extractor: Features, parts: Sequence[str]) -> None:
+    """Freeze all of the extractor but these submodules. With none named, freeze nothing."""
+    parameters = dict(extractor.body.named_parameters())
+    tuned: set[str] = set()
+    for part in parts:
+        if not (inside := {name for name in parameters if f"{name}.".startswith(f"{part}.")}):
+            known = ", ".join(dict.fromkeys(name.split(".")[0] for name in parameters))
+            raise InputError(
+                f'The backbone has no part "{part}". Give --tune all, offsets, or some of: {known}.'
+            )
+        tuned |= inside
+    for name, parameter in parameters.items():
+        parameter.requires_grad_(name in tuned or not parts)

@@ -1,0 +1,134 @@
+"""Which trainings a run is made of."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fsl_wfrm.dg.batches import Split
+from fsl_wfrm.dg.heterogeneous import require_enough_to_fit
+from fsl_wfrm.dg.jobs import Job, suffixes
+from fsl_wfrm.dg.methods import Family
+from fsl_wfrm.dg.selection import LEAVE_ONE_OUT, SOURCE
+from fsl_wfrm.dg.trainer import Training, Workshop
+from fsl_wfrm.episodes.domains.domain import Domain
+from fsl_wfrm.episodes.domains.loading import Loaded
+from fsl_wfrm.episodes.files import composed
+from fsl_wfrm.errors import InputError
+from fsl_wfrm.results.domains import row_name
+from fsl_wfrm.results.manifest import DG, Manifest
+
+SPLITS = {"official": Domain.official_parts, "domainbed": Domain.domainbed_parts}
+
+
+@dataclass(frozen=True)
+class Plan:
+    families: Sequence[Family]
+    held_out: Sequence[tuple[str, ...]]
+    """The targets of each group of trainings. All other domains are that group's sources."""
+    seeds: range
+    splits: str
+    rules: tuple[str, ...]
+    heterogeneous: bool
+
+    def check(self, domains: int) -> None:
+        """Refuse what cannot be trained, before any image is decoded."""
+        if self.heterogeneous and self.rules != (SOURCE,):
+            raise InputError("Other selection rules need shared classes. Use --selection source.")
+        sources = domains - len(self.held_out[0])
+        leaving = LEAVE_ONE_OUT in self.rules
+        for family in self.families:
+            for values in family.configurations(self.seeds.start):
+                method = family.method(values)
+                if sources < (least := method.algorithm.least_sources() + leaving):
+                    raise InputError(
+                        f"{family.algorithm}{' with leave-one-out selection' * leaving} needs at "
+                        f"least {least} source domain(s), but there are {sources}. Add domains."
+                    )
+                method.schedule.batch_sizes(sources)
+
+    def jobs(self, domains: Sequence[Loaded]) -> Iterator[Job]:
+        """In an order that depends on the settings alone, so that shards agree on it."""
+        for index, seed in enumerate(self.seeds):
+            for names in self.held_out:
+                splits = [self._split(data, seed, data.domain.name in names) for data in domains]
+                sources = [split for split in splits if split.name not in names]
+                targets = tuple(split for name in names for split in splits if split.name == name)
+                for family in self.families:
+                    configurations = family.configurations(seed)
+                    for number, values in enumerate(configurations):
+                        yield Job(
+                            family.name,
+                            index,
+                            number,
+                            values,
+                            Training.of(family.method(values), sources, seed),
+                            targets,
+                            self.rules,
+                            self.heterogeneous,
+                            may_fail=len(configurations) > 1,
+                        )
+
+    def _split(self, data: Loaded, seed: int, is_target: bool) -> Split:
+        if not (self.heterogeneous and is_target):
+            return Split(data, SPLITS[self.splits](data.domain, seed))
+        target = Split(data, data.domain.probe_parts(seed))
+        require_enough_to_fit(target)
+        return target
+
+
+def held_out(wanted: Sequence[str], known: Sequence[str], together: bool) -> list[tuple[str, ...]]:
+    """With none `wanted`, each domain in turn."""
+    if together and not wanted:
+        raise InputError(f"Name the held-out domains with --target, from: {', '.join(known)}.")
+    for name in wanted:
+        if composed(name) not in known:
+            raise InputError(f'Unknown target "{name}". Choose from: {", ".join(known)}.')
+    targets = [name for name in known if not wanted or name in map(composed, wanted)]
+    return [tuple(targets)] if together else [(name,) for name in targets]
+
+
+def describe_run(
+    plan: Plan,
+    domains: Sequence[Loaded],
+    workshop: Workshop,
+    precision: str,
+    layout: str,
+    launch: dict[str, Any],
+) -> Manifest:
+    extractor, by_name = workshop.extractor, {data.domain.name: data for data in domains}
+    targets = [name for group in plan.held_out for name in group]
+    methods = {
+        row_name(family.name, suffix): family.describe()
+        for suffix in suffixes(plan.rules, plan.heterogeneous)
+        for family in plan.families
+    }
+    return Manifest.of(
+        settings={
+            "mode": DG,
+            "heterogeneous": plan.heterogeneous,
+            "domains": {
+                name: data.fingerprint
+                for name, data in by_name.items()
+                if not (plan.heterogeneous and name in targets)
+            },
+            "splits": plan.splits,
+            "seed": plan.seeds.start,
+            "weights": extractor.fingerprint(),
+            "tune": "offsets" if extractor.vit else ",".join(workshop.tune) or "all",
+            "image_size": extractor.image_size,
+            "mean": extractor.mean,
+            "std": extractor.std,
+            "precision": precision,
+        },
+        datasets={
+            name: {
+                "fingerprint": by_name[name].fingerprint,
+                "classes": by_name[name].domain.classes,
+                "decathlon": layout == "decathlon",
+            }
+            for name in targets
+        },
+        methods=methods,
+        planned={name: dict.fromkeys(methods, len(plan.seeds)) for name in targets},
+        launches=[launch],
+    )

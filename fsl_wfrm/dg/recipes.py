@@ -1,0 +1,153 @@
+"""The published settings, by name."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from fsl_wfrm.dg.draws import Space, one_of, power, uniform, whole
+from fsl_wfrm.dg.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Recipe:
+    schedule: Schedule
+    rho: float
+    backbone: str = "resnet18.tv_in1k"
+    image_size: int = 224
+    tune: str = "all"
+    """Names a ResNet's parts, so other backbones are trained whole."""
+    splits: str = "official"
+    seeds: int = 1
+    search: int = 1
+    space: Space = field(default_factory=dict)
+    heterogeneous: bool = False
+    targets: tuple[str, ...] = ()
+    critic: Mapping[str, Any] = field(default_factory=dict)
+    """Feature-Critic's options."""
+    critic_schedule: Mapping[str, Any] = field(default_factory=dict)
+    """Where Feature-Critic's schedule differs. Its warm start uses ERM's."""
+
+
+_DOMAINBED = Recipe(
+    Schedule(
+        optimiser="adam",
+        lr=5e-5,
+        weight_decay=0.0,
+        batch_size=32,
+        shared_batch=False,
+        steps=5001,
+        epochs=None,
+        validate_every=300,
+        validate_first=True,
+        augmentation="domainbed",
+        augment_validation=True,
+        freeze_batch_norm=True,
+    ),
+    rho=0.5,  # Unpublished: the middle of the range that is searched.
+    splits="domainbed",
+    seeds=3,
+    search=20,
+    space={
+        "lr": power(10, -5, -3.5),
+        "batch_size": whole(power(2, 3, 5.5)),
+        "weight_decay": power(10, -6, -2),
+        "dropout": one_of(0.0, 0.1, 0.5),
+        "rho": uniform(0, 1),
+    },
+)
+
+RECIPES = {
+    "default": Recipe(
+        Schedule(
+            lr=1e-3, shared_batch=False, epochs=30, augmentation="standard", freeze_batch_norm=True
+        ),
+        rho=1.5,
+        backbone="resnet18.a1_in1k",
+    ),
+    "pacs": Recipe(Schedule(lr=2e-3, batch_size=16, epochs=50), rho=1.5),
+    "vlcs": Recipe(
+        Schedule(lr=2e-4, batch_size=64, epochs=30, augmentation="standard"),
+        rho=6.5,
+        backbone="alexnet",
+    ),
+    "officehome": Recipe(
+        Schedule(
+            lr=1e-3, batch_size=32, epochs=50, milestones=((40 / 50, 10),), augmentation="standard"
+        ),
+        rho=0.45,
+    ),
+    "domainbed": _DOMAINBED,
+    "domainbed-mnist": replace(
+        _DOMAINBED,
+        schedule=replace(
+            _DOMAINBED.schedule, lr=1e-3, batch_size=64, validate_every=100, augmentation="none"
+        ),
+        backbone="convnet",
+        image_size=28,
+        space={
+            "lr": power(10, -4.5, -2.5),
+            "batch_size": whole(power(2, 3, 9)),
+            "rho": uniform(0, 1),
+        },
+    ),
+    "rotated-mnist": Recipe(
+        Schedule("amsgrad", 1e-3, 5e-5, batch_size=64, steps=5000, epochs=None, validate_every=100),
+        rho=1.5,
+        backbone="convnet",
+        image_size=28,
+        critic={"meta_train": 1, "warm_start": False},
+        critic_schedule={"shared_batch": False},
+    ),
+    "feature-critic-pacs": Recipe(
+        Schedule(
+            lr=5e-4,
+            weight_decay=5e-5,
+            batch_size=32,
+            shared_batch=False,
+            steps=45_000,
+            epochs=None,
+            milestones=((15 / 45, 10),),
+            validate_every=50,
+        ),
+        rho=6.5,
+        backbone="alexnet-before-relu",
+        critic={"summed": True},
+    ),
+    "decathlon": Recipe(
+        Schedule(
+            optimiser="amsgrad",
+            lr=5e-4,
+            weight_decay=1e-4,
+            batch_size=64,
+            shared_batch=False,
+            steps=20_000,
+            epochs=None,
+            milestones=((8 / 20, 10), (16 / 20, 100)),
+            validate_every=500,
+            augmentation="shift",
+        ),
+        rho=1.5,
+        image_size=72,
+        tune="layer3,layer4",
+        heterogeneous=True,
+        targets=("aircraft", "dtd", "vgg-flowers", "ucf101"),
+        critic={
+            "beta": 100.0,
+            "meta_weight": 1000.0,
+            "critic_lr": 1e-4,
+            "hidden": 100,
+            "meta_test": 2,
+            "always_train": "imagenet12",
+            "summed": True,
+            "critic_only_until": 1 / 30,
+            "critic_decay_at": 5 / 30,
+            "critic_frozen_from": 10 / 30,
+        },
+        critic_schedule={
+            "steps": 30_000,
+            "milestones": ((5 / 30, 5), (12 / 30, 10), (15 / 30, 50), (20 / 30, 100)),
+        },
+    ),
+}
+
+RECIPE_OF_LAYOUT = {"mnist": "rotated-mnist", "decathlon": "decathlon"}

@@ -1,0 +1,233 @@
+"""The one training loop. It is never given the target, so nothing of the target can leak in."""
+
+import hashlib
+import json
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsl_wfrm.adapters.extractors import Extractor
+from fsl_wfrm.dg.algorithms.base import Learner, Setup
+from fsl_wfrm.dg.augment import AUGMENTATIONS
+from fsl_wfrm.dg.batches import Batch, Batches, Split
+from fsl_wfrm.dg.checkpoints import Checkpoint
+from fsl_wfrm.dg.methods import Method
+from fsl_wfrm.dg.network import Network, tune_only
+from fsl_wfrm.dg.scoring import accuracy_on
+from fsl_wfrm.episodes.domains.domain import generator
+from fsl_wfrm.errors import DivergenceError
+
+State = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """What all of a run's trainings share."""
+
+    extractor: Extractor
+    tune: tuple[str, ...] = ()
+    heterogeneous: bool = False
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    dtype: torch.dtype = torch.float32
+
+    def network(self, ways: Sequence[int], method: Method) -> Network:
+        """Built afresh every time, so that no training can see another's weights."""
+        extractor = self.extractor.build(self.device, self.dtype)
+        tune_only(extractor, self.tune)
+        return Network(extractor, ways, method.schedule.dropout, method.schedule.freeze_batch_norm)
+
+
+@dataclass(frozen=True)
+class Training:
+    """With the workshop, everything that trained weights depend on."""
+
+    method: Method
+    sources: tuple[Split, ...]
+    seed: int
+    omitted: Split | None = None
+    """A source that is not trained on, but is scored in place of the sources' validation images."""
+    keep: int | None = None
+    """A step whose weights are wanted, beside the best and the last."""
+
+    @classmethod
+    def of(cls, method: Method, sources: Sequence[Split], seed: int) -> "Training":
+        """With the schedules counted in steps."""
+        sizes = [len(source.parts.train) for source in sources]
+        start = method.warm_start and cls.of(method.warm_start, sources, seed).method
+        method = replace(method, schedule=method.schedule.in_steps(sizes), warm_start=start)
+        return cls(method, tuple(sources), seed)
+
+    @property
+    def steps(self) -> range:
+        length = self.method.schedule.steps or 0
+        return range(-self.method.algorithm.preparation(length), length)
+
+    def warm_start(self) -> "Training | None":
+        start = self.method.warm_start
+        return None if start is None else Training(start, self.sources, self.seed)
+
+    def ways(self, workshop: Workshop) -> list[int]:
+        sources = self.sources if workshop.heterogeneous else self.sources[:1]
+        return [len(source.data.domain.classes) for source in sources]
+
+    def identity(self) -> str:
+        splits = (*self.sources, self.omitted)
+        data = [split and (split.name, split.data.fingerprint) for split in splits]
+        content = json.dumps([self.method.describe(), data, self.seed, self.keep])
+        return hashlib.sha256(content.encode()).hexdigest()
+
+
+@dataclass
+class Trained:
+    history: Tensor
+    """[steps, 3]: the clean loss, the perturbed loss or NaN, and the classifier's weight norm."""
+    done: int = 0
+    validations: dict[int, float] = field(default_factory=dict)
+    """Percent correct, by the steps taken."""
+    states: dict[int, State] = field(default_factory=dict)
+    """The network, by the steps taken: at its best, at the last step, and at `keep`."""
+    seconds: float = 0.0
+    waited: float = 0.0
+    """The seconds that went on waiting for batches."""
+
+    def best(self) -> int:
+        """The earliest of the best steps."""
+        return max(self.validations, key=self.validations.__getitem__)
+
+
+class Trainer:
+    """One training under way. It draws from torch's random stream, and reseeds it each step."""
+
+    def __init__(self, workshop: Workshop, training: Training, start: State | None = None) -> None:
+        self.training, self.device = training, workshop.device
+        method, sources = training.method, training.sources
+        self._seed("start")
+        self.network = workshop.network(training.ways(workshop), method)
+        if start is not None:
+            self.network.load_state_dict(start)
+        setup = Setup(
+            self.network,
+            method.objective,
+            method.schedule,
+            sources=tuple(source.name for source in sources),
+            steps=training.steps.stop,
+            epoch=method.schedule.epoch([len(source.parts.train) for source in sources]),
+            new_network=lambda ways: workshop.network(ways, method),
+        )
+        self.learner: Learner = method.algorithm.start(setup).to(self.network.extractor.mean)
+        self.learner.train()
+        self.batches = Batches(
+            sources,
+            method.schedule.batch_sizes(len(sources)),
+            AUGMENTATIONS[method.schedule.augmentation],
+            training.seed,
+        )
+
+    def step(self, step: int, images: Tensor, labels: Tensor) -> Tensor:
+        """Learn from what `batches` drew for `step`, and return a row of the history."""
+        self._seed(step)
+        sizes, images = self.batches.sizes, self.network.extractor.scale(images)
+        batch = Batch(images, labels.to(self.device), tuple(range(len(sizes))), sizes)
+        self.learner.set_rates(step)
+        losses = self.learner.step(batch, step)
+        clean = losses.clean.detach().mean()
+        perturbed = clean * math.nan if losses.perturbed is None else losses.perturbed.detach()
+        return torch.stack([clean, perturbed.mean(), self.network.weight_norm()])
+
+    def run(
+        self, checkpoint: Checkpoint | None = None, advance: Callable[[int], None] = lambda _: None
+    ) -> Trained:
+        """Go on from the checkpoint, if there is one, to the end."""
+        steps, schedule = self.training.steps, self.training.method.schedule
+        trained = Trained(torch.zeros(len(steps), 3))
+        if checkpoint and (stored := checkpoint.read()):
+            trained = self._restore(stored)
+        advance(trained.done)
+        trained.history, left = trained.history.to(self.device), steps[trained.done :]
+        clock = time.perf_counter()
+        # The preparation's steps, which are negative, draw the batches that follow the last.
+        with closing(self.batches.ahead(step % len(steps) for step in left)) as batches:
+            for step in left:
+                asked = time.perf_counter()
+                drawn = next(batches)
+                trained.waited += time.perf_counter() - asked
+                trained.history[trained.done] = self.step(step, *drawn)
+                trained.done += 1
+                validating = step >= 0 and schedule.validates(step + 1)
+                saving = checkpoint is not None and (checkpoint.is_due() or step == steps[-1])
+                # Looking is free on a CPU. On a GPU it would stall the queue.
+                if validating or saving or self.device.type == "cpu":
+                    _require_finite(trained)
+                if validating:
+                    self._validate(trained, step + 1)
+                now = time.perf_counter()
+                trained.seconds, clock = trained.seconds + now - clock, now
+                if checkpoint and saving:
+                    checkpoint.write(self._state(trained))
+                advance(1)
+        trained.history = trained.history.cpu()
+        return trained
+
+    def _validate(self, trained: Trained, done: int) -> None:
+        training, schedule = self.training, self.training.method.schedule
+        if training.omitted is not None:
+            accuracies = [accuracy_on(self.network, training.omitted, training.omitted.parts.train)]
+        else:
+            augmentation = self.batches.augmentation if schedule.augment_validation else None
+            accuracies = [
+                accuracy_on(self.network, split, split.parts.val, source, augmentation)
+                for source, split in enumerate(training.sources)
+            ]
+        self.learner.train()
+        trained.validations[done] = fmean(accuracies)
+        wanted = () if training.omitted else (trained.best(), training.keep, training.steps.stop)
+        if done in wanted:
+            state = self.network.state_dict()
+            trained.states[done] = {key: value.to("cpu", copy=True) for key, value in state.items()}
+        trained.states = {step: state for step, state in trained.states.items() if step in wanted}
+
+    def _state(self, trained: Trained) -> dict[str, Any]:
+        state: dict[str, Any] = {"trained": vars(trained)}
+        if trained.done < len(trained.history):
+            state["learner"] = self.learner.state_dict()
+            state["optimisers"] = [optimiser.state_dict() for optimiser in self.learner.optimisers]
+        return state
+
+    def _restore(self, state: dict[str, Any]) -> Trained:
+        if "learner" in state:
+            self.learner.load_state_dict(state["learner"])
+            for optimiser, own in zip(self.learner.optimisers, state["optimisers"], strict=True):
+                optimiser.load_state_dict(own)
+        return Trained(**state["trained"])
+
+    def _seed(self, moment: int | str) -> None:
+        seed = int(generator(self.training.seed, "torch", moment).integers(2**63))
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+
+@contextmanager
+def repeatable(device: torch.device) -> Iterator[None]:
+    """Train in a random stream of our own, and with cuDNN's repeatable kernels."""
+    cudnn = torch.backends.cudnn
+    with (
+        torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
+        cudnn.flags(enabled=cudnn.enabled, benchmark=False, deterministic=True, allow_tf32=False),
+        torch.enable_grad(),
+    ):
+        yield
+
+
+def _require_finite(trained: Trained) -> None:
+    finite = trained.history[: trained.done, ::2].isfinite().all(dim=1)
+    if not finite.all():
+        step = int((~finite).nonzero()[0]) + 1
+        raise DivergenceError(f"The loss is not finite at step {step}. Lower --lr or --rho.")
