@@ -17,15 +17,20 @@ def main() -> None:
     differences = exact.manifest.differences(fast.manifest)
     if [difference.split()[0] for difference in differences] != ["precision"]:
         sys.exit(f"The runs must differ in precision alone, not in: {differences}")
+    pooled: list[float] = []
     for row in exact.summary():
         before, after = (run.accuracies(row["dataset"], row["method"]) for run in (exact, fast))
         changes = [after[index] - before[index] for index in before if index in after]
+        pooled += changes
         if len(changes) > 1:
             mean, half_width = mean_and_ci95(changes)
             print(
                 f"{row['dataset']} {row['method']}: {mean:+.2f} ± {half_width:.2f} points over "
                 f"{len(changes)} episodes, from {row['accuracy']:.2f}"
             )
+    if len(pooled) > 1:
+        mean, half_width = mean_and_ci95(pooled)
+        print(f"all: {mean:+.2f} ± {half_width:.2f} points over {len(pooled)} scores")
 
 
 if __name__ == "__main__":
