@@ -15,6 +15,7 @@ from fsl_wfrm import InputError, evaluate
 from fsl_wfrm.episodes import Store
 from fsl_wfrm.episodes.convert import convert
 from fsl_wfrm.results import load_run
+from tests.dg.helpers import flags, same, weights, write_domains
 from tests.helpers import encoded, flat_spec, picture, write_classes, write_pmf, write_records
 
 COMMAND = [sys.executable, "-m", "fsl_wfrm"]
@@ -37,6 +38,13 @@ def finish(*command, status=0, **limits):
     return output
 
 
+def torchrun():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
+    return [*command, "--master-addr", "127.0.0.1", "--master-port", port, "-m", "fsl_wfrm"]
+
+
 def kill_when(condition, *command):
     with start(*command) as process:
         deadline = time.monotonic() + 120
@@ -49,10 +57,10 @@ def kill_when(condition, *command):
 
 @pytest.fixture
 def arguments(toy_store, tiny_backbone, tmp_path):
-    flags = [
+    given = [
         part for key, value in SETTINGS.items() for part in (f"--{key.replace('_', '-')}", value)
     ]
-    return ["evaluate", toy_store, "--out", tmp_path, "--backbone", tiny_backbone, *flags]
+    return ["evaluate", toy_store, "--out", tmp_path, "--backbone", tiny_backbone, *given]
 
 
 @pytest.fixture(scope="module")
@@ -76,11 +84,7 @@ def test_killed_twice_then_resumed_under_torchrun(arguments, uninterrupted, tmp_
     log.write_bytes(log.read_bytes()[:-20])  # As if the kill had come in the middle of a line.
     assert load_run(tmp_path).unfinished()
 
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
-    torchrun += ["--master-addr", "127.0.0.1", "--master-port", port]
-    assert "Accuracy (%)" in finish(*torchrun, "-m", "fsl_wfrm", *arguments)
+    assert "Accuracy (%)" in finish(*torchrun(), *arguments)
     assert len(whole_lines(tmp_path)) == len(uninterrupted)
     assert untimed(load_run(tmp_path)) == uninterrupted
     launches = json.loads((tmp_path / "run.json").read_text())["launches"]
@@ -137,3 +141,17 @@ def test_more_classes_than_open_files(tiny_backbone, tmp_path):
     stores = (tmp_path / "out").iterdir()
     finish(*COMMAND, "evaluate", *stores, "--out", tmp_path / "run", *flags, **limits)
     assert len(load_run(tmp_path / "run").scores) == 160
+
+
+def test_a_training_survives_a_full_disk_and_a_kill_and_ends_under_torchrun(tmp_path):
+    given = flags(steps=40, validate_every=10, perturbation="wfrm", rho=0.1, lr=0.01, device="cpu")
+    arguments = ["dg", write_domains(tmp_path / "data"), *given, "--checkpoint-seconds", 0, "--out"]
+    whole, run = tmp_path / "whole", tmp_path / "run"
+    finish(*COMMAND, *arguments, whole)
+    full = {"limit": resource.RLIMIT_FSIZE, "value": 100_000}
+    assert "Free some space" in finish(*COMMAND, *arguments, run, status=2, **full)
+    kill_when(lambda: any(run.glob("checkpoints/*.pt")), *COMMAND, *arguments, run)
+    assert "Accuracy (%)" in finish(*torchrun(), *arguments, run)
+    assert untimed(load_run(run)) == untimed(load_run(whole))
+    for target in "abc":
+        assert same(*(weights(folder, target, "erm+wfrm") for folder in (run, whole)))

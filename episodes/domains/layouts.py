@@ -11,6 +11,7 @@ import numpy as np
 from fsl_wfrm.episodes.domains.decathlon import decathlon_names, read_decathlon
 from fsl_wfrm.episodes.domains.domain import Domain
 from fsl_wfrm.episodes.domains.rotated import dealt_digits, has_mnist, shared_digits
+from fsl_wfrm.episodes.domains.splitlists import find_lists
 from fsl_wfrm.episodes.domains.trees import read_domain, read_tree
 from fsl_wfrm.episodes.files import File, Folder, composed, open_folder
 from fsl_wfrm.episodes.store import Store, is_hdf5
@@ -62,10 +63,8 @@ def _root(path: Path) -> Folder:
         raise InputError(f"{path} is one domain. Give a path for each of at least two.")
     root = open_folder(path)
     while len(inner := root.folders()) == 1 and not has_mnist(root) and not decathlon_names(root):
-        ((name, wrapped),) = inner.items()
-        if name == "kfold" or not (wrapped.folders() or has_mnist(wrapped)):
-            break  # PACS's lists lie beside `kfold`.
-        if any(file.endswith("_train.txt") or "_train_kfold" in file for file, _ in root.files()):
+        (wrapped,) = inner.values()
+        if find_lists([root]) or not (wrapped.folders() or has_mnist(wrapped)):
             break
         root = wrapped
     return root

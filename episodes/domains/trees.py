@@ -17,10 +17,10 @@ _VLCS_CLASSES = {"0": "bird", "1": "car", "2": "chair", "3": "dog", "4": "person
 
 
 def read_tree(root: Folder) -> list[Domain]:
-    """The domains in `root`, or in its `kfold` or `images` folder, with any split lists."""
-    inner = root.folders()
-    images = inner.get("kfold") or (inner.get("images") if "splits" in inner else None) or root
-    lists = find_lists([root, *inner.values()])
+    """The domains in `root`, or in its one folder of images, with any split lists."""
+    lists = find_lists([root, *root.folders().values()])
+    pictured = [folder for folder in root.folders().values() if any(folder.images())]
+    images = pictured[0] if len(pictured) == 1 and lists else root
     folders = {}
     for name, folder in images.folders().items():
         if any(folder.images()):

@@ -150,6 +150,8 @@ def evaluate_dg(
         wanted = list(preset.targets) if target is None else names("--target", target)
         groups = held_out([] if wanted == ["all"] else wanted, known, heterogeneous)
         _check_classes(domains, heterogeneous)
+        for name in filter(None, given.get("always_train", ())):
+            require_choice("domain", name, known)
 
         extractor, tuned = choose_extractor(preset, backbone, weights, tune, image_size)
         tune_only(sample := extractor.build(), tuned)

@@ -1,3 +1,6 @@
+import json
+from itertools import product
+
 import numpy as np
 import torch
 from safetensors.torch import load_file
@@ -127,3 +130,19 @@ def descended(w, loss, lr=LR):
 def assert_weights(module, expected):
     actual = dict(module.named_parameters())
     torch.testing.assert_close({key: actual[key] for key in expected}, expected, rtol=0, atol=1e-9)
+
+
+def write_decathlon(root, ways):
+    (root / "annotations").mkdir(parents=True)
+    for (number, name), part in product(enumerate(ways, start=1), ("train", "val")):
+        categories = [{"id": number * 10**7 + c + 1, "name": f"c{c}"} for c in range(ways[name])]
+        images, annotations = [], []
+        for (label, category), index in product(enumerate(categories), range(6)):
+            path = root / f"data/{name}/{part}/{label + 1:04d}/{index}.jpg"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            picture(10 * number + label, index + 50 * len(part), noise=30).save(path)
+            images.append({"id": 900 - len(images), "file_name": str(path.relative_to(root))})
+            annotations.insert(0, {"image_id": images[-1]["id"], "category_id": category["id"]})
+        content = {"images": images, "annotations": annotations, "categories": categories}
+        (root / f"annotations/{name}_{part}.json").write_text(json.dumps(content))
+    return root

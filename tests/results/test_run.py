@@ -69,7 +69,7 @@ def test_damage_is_named(tmp_path):
         load_run(tmp_path)
     manifest = json.loads((tmp_path / "run.json").read_text())
     for text, message in {
-        json.dumps(manifest | {"format_version": 2}): "version 2.*Upgrade",
+        json.dumps(manifest | {"format_version": 3}): "version 3.*Upgrade",
         json.dumps(manifest)[:50]: "damaged",
         "[]": "damaged",
     }.items():

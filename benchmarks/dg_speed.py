@@ -1,0 +1,94 @@
+"""Time a WFRM and a SAM step against an ERM step, and how long training waits for its batches.
+
+The three take turns on the same batches, in a rotating order. A ratio is the median over rounds.
+"""
+
+import argparse
+import sys
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import median, quantiles
+
+sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it also runs as a plain script.
+
+from benchmarks.speed import seconds
+from fsl_wfrm import WFRM
+from fsl_wfrm.adapters.hardware import PRECISIONS, choose_device, choose_precision, device_name
+from fsl_wfrm.dg.algorithms import ALGORITHMS
+from fsl_wfrm.dg.backbones import choose_extractor
+from fsl_wfrm.dg.batches import Split
+from fsl_wfrm.dg.methods import Method
+from fsl_wfrm.dg.objective import Objective
+from fsl_wfrm.dg.recipes import RECIPES
+from fsl_wfrm.dg.trainer import Trainer, Training, Workshop, repeatable
+from fsl_wfrm.episodes.domains.layouts import read_domains
+from fsl_wfrm.episodes.domains.loading import load
+from fsl_wfrm.progress import Meter, ignore_progress
+
+WARM_UP = 2
+
+
+def compare_steps(workshop: Workshop, trainings: dict[str, Training], rounds: int) -> None:
+    trainers = {name: Trainer(workshop, training) for name, training in trainings.items()}
+    times: dict[str, list[float]] = {name: [] for name in trainers}
+    order = list(trainers)
+    for step in range(WARM_UP + rounds):
+        batch, order = trainers["erm"].batches.draw(step), order[1:] + order[:1]
+        for name in order:
+            times[name].append(seconds(partial(trainers[name].step, step, *batch), workshop.device))
+    for name, own in times.items():
+        ratios = [ours / erm for ours, erm in zip(own, times["erm"], strict=True)][WARM_UP:]
+        low, middle, high = quantiles(ratios)
+        print(
+            f"{name}: {median(own[WARM_UP:]):.4f} s a step, {middle:.3f} times ERM's "
+            f"(quartiles {low:.3f} and {high:.3f})"
+        )
+
+
+def measure_waiting(workshop: Workshop, training: Training) -> None:
+    for augmentation in ("none", "standard"):
+        schedule = replace(training.method.schedule, augmentation=augmentation)
+        method = replace(training.method, schedule=schedule)
+        trained = Trainer(workshop, replace(training, method=method)).run()
+        share = trained.waited / trained.seconds
+        print(f"augmentation {augmentation}: waits for data {share:.2%} of the time")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="Domains. All but the last are trained on.")
+    parser.add_argument("--recipe", default="pacs", choices=RECIPES)
+    parser.add_argument("--backbone")
+    parser.add_argument("--image-size", type=int)
+    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--precision", default="auto")
+    options = parser.parse_args()
+    recipe, device = RECIPES[options.recipe], choose_device(options.device)
+    precision = choose_precision(options.precision, device)
+    extractor, tune = choose_extractor(recipe, options.backbone, None, None, options.image_size)
+    workshop = Workshop(extractor, tune, False, device, PRECISIONS[precision])
+    print(f"{extractor.name}, {extractor.image_size} pixels, {precision}, {device_name(device)}")
+
+    with ExitStack() as stack, repeatable(device):
+        sources = []
+        for domain in read_domains([options.data], stack)[:-1]:
+            data = load(domain, extractor.image_size, Meter("", 0, ignore_progress), print)
+            parts = data.domain.official_parts(0)
+            # Validation would hide the waiting, so it is cut to one image.
+            sources.append(Split(data, replace(parts, val=parts.val[:1])))
+        schedule = replace(recipe.schedule, steps=options.rounds, milestones=())
+        methods = {
+            "erm": Method(ALGORITHMS["erm"], Objective(), schedule),
+            "erm+wfrm": Method(ALGORITHMS["erm"], Objective(WFRM(recipe.rho)), schedule),
+            "sam": Method(ALGORITHMS["sam"], Objective(), schedule),
+        }
+        trainings = {name: Training.of(method, sources, 0) for name, method in methods.items()}
+        compare_steps(workshop, trainings, options.rounds)
+        measure_waiting(workshop, trainings["erm+wfrm"])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""Selection and statistics, on trials whose answers are plain to see."""
+
+import json
+
+import pytest
+from scipy import stats
+
+from fsl_wfrm import InputError
+from fsl_wfrm.results.domains import DomainRun
+from fsl_wfrm.results.log import Log, Trial, read_trials
+from fsl_wfrm.results.manifest import Manifest
+from fsl_wfrm.results.render import FORMATS, render
+
+# For each seed, the criterion and the target's accuracy at ρ = 1 and at ρ = 2.
+TRIALS = {
+    ("a", "wfrm"): [((90, 60), (80, 99)), ((70, 99), (75, 70)), ((80, 80), (80, 99))],
+    ("b", "wfrm"): [((90, 50), (None, 0)), ((90, 40), (10, 99)), ((90, 30), (10, 99))],
+    ("a", "erm"): [((90, 58), (0, 0)), ((90, 66), (0, 0))],
+    ("a", "wfrm@oracle"): [((10, 11), (20, 22))],
+    ("a", "erm@oracle"): [((10, 15), (0, 0))],
+}
+
+
+@pytest.fixture
+def run():
+    methods = {name: {"configurations": 2, "lists": {}} for _, name in TRIALS}
+    methods["wfrm"]["lists"] = {"rho": [1, 2]}
+    planned = {"a": dict.fromkeys(methods, 3), "b": {"wfrm": 3}}
+    settings = {"mode": "dg", "heterogeneous": False, "domains": {}}
+    trials = [
+        Trial(*pair, seed, number, {"rho": number + 1}, criterion, 5, correct, 100 * bool(correct))
+        for pair, seeds in TRIALS.items()
+        for seed, configurations in enumerate(seeds)
+        for number, (criterion, correct) in enumerate(configurations)
+    ]
+    return DomainRun(Manifest(settings, {"a": {}, "b": {}}, methods, planned, []), trials)
+
+
+def test_each_seed_selects_by_its_criterion_and_never_by_the_target(run):
+    assert run.accuracies("a", "wfrm") == {0: 60, 1: 70, 2: 80}
+    assert run.accuracies("b", "wfrm") == {0: 50, 1: 40, 2: 30}
+
+
+def test_errors_and_paired_gains(run):
+    rows = {(row["dataset"], row["method"]): row for row in run.summary("erm")}
+    row = rows["a", "wfrm"]
+    assert (row["episodes"], row["accuracy"], row["gain"]) == (3, 70, 3)
+    assert row["standard_error"] == pytest.approx(stats.sem([60, 70, 80], ddof=0))
+    assert row["ci95"] == pytest.approx(
+        stats.ttest_1samp([60, 70, 80], 0).confidence_interval()[1] - 70
+    )
+    assert rows["a", "wfrm@oracle"]["gain"] == 22 - 15
+    assert rows["b", "wfrm"]["gain"] is None
+
+
+def test_the_overall_error_is_over_seeds(run):
+    (row,) = run.overall()
+    assert (row["method"], row["accuracy"], row["standard_error"]) == ("wfrm", 55, 0)
+
+
+def test_sensitivity_holds_one_setting_still(run):
+    found = {(r["dataset"], r["value"]): (r["episodes"], r["accuracy"]) for r in run.sensitivity()}
+    assert found["a", 1] == (3, pytest.approx((60 + 99 + 80) / 3))
+    assert found["b", 2] == (2, 99)
+
+
+@pytest.mark.parametrize("style", FORMATS)
+def test_every_format_says_where_the_oracle_was_used(style, run):
+    text = render(run, style, "erm")
+    assert "wfrm@oracle" in text
+    assert style in ("json", "csv") or "labels, so are optimistic" in text
+
+
+@pytest.mark.parametrize("style", FORMATS)
+def test_a_run_with_no_trials_yet_can_be_reported(style, run):
+    assert "70.00" not in render(DomainRun(run.manifest, []), style, "erm")
+
+
+def test_the_log_keeps_trials_and_names_damage(run, tmp_path):
+    log = Log(tmp_path, "trials-*.jsonl")
+    for trial in run.trials[:3]:
+        if trial.total:
+            log.append(trial)
+    assert list(read_trials(tmp_path)) == [trial for trial in run.trials[:3] if trial.total]
+    first, rest = log.path.read_text().split("\n", 1)
+    log.path.write_text(json.dumps(json.loads(first) | {"correct": 101}) + "\n" + rest)
+    with pytest.raises(InputError, match=r"Line 1 .* `dg` again"):
+        list(read_trials(tmp_path))
