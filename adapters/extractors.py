@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +30,8 @@ class Extractor:
     """Without any, each module starts from torch's random stream."""
     vit: Backbone | None = None
     """The frozen model that offsets adapt."""
+    seen: tuple[tuple[str, str], ...] = ()
+    """The name and fingerprint of each domain that `dg` has trained these weights on."""
 
     def build(
         self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
@@ -119,7 +120,8 @@ class Features(nn.Module):
         return images.to(self.mean.device).permute(0, 3, 1, 2).to(self.mean.dtype) / 255
 
     def forward(self, images: Tensor) -> Tensor:
-        with torch.autocast(images.device.type, torch.bfloat16) if self.reduced else nullcontext():
+        # Inside any other autocast block, its cache would keep serving the first step's weights.
+        with torch.autocast(images.device.type, torch.bfloat16, self.reduced, cache_enabled=False):
             features: Tensor = self.body(images)
         return features.to(self.mean.dtype)
 

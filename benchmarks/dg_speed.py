@@ -56,7 +56,7 @@ def measure_waiting(workshop: Workshop, training: Training) -> None:
         print(f"augmentation {augmentation}: waits for data {share:.2%} of the time")
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="Domains. All but the last are trained on.")
     parser.add_argument("--recipe", default="pacs", choices=RECIPES)
@@ -65,7 +65,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=60)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", default="auto")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     recipe, device = RECIPES[options.recipe], choose_device(options.device)
     precision = choose_precision(options.precision, device)
     extractor, tune = choose_extractor(recipe, options.backbone, None, None, options.image_size)

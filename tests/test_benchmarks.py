@@ -1,12 +1,13 @@
 """The benchmarks measure what they say. No test here depends on a time."""
 
 import json
+import re
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import speed
+from benchmarks import dg_speed, speed
 from benchmarks.contenders import Plain, timm_model
 from fsl_wfrm.adapters.architecture import Conventions
 from fsl_wfrm.adapters.backbone import Backbone, load_backbone
@@ -14,6 +15,7 @@ from fsl_wfrm.adapters.kernels import Kernels, plain_attention
 from fsl_wfrm.adapters.vit import Encoder
 from fsl_wfrm.fewshot.finetune import Tuner
 from fsl_wfrm.fewshot.methods import METHODS
+from tests.dg.helpers import write_domains
 from tests.helpers import tiny_vit
 
 LABELS = torch.arange(8) % 3
@@ -50,3 +52,12 @@ def test_the_quick_report(fits, tiny_backbone, capsys, monkeypatch):
     for rival in ("plain", "peft"):
         assert report[f"speedup_vs_{rival}"] == (times[rival] / times["ours"] if fits else None)
     assert ("plain does not fit in memory" in str(report["notes"])) != fits
+
+
+def test_the_dg_benchmark_reports_ratios_and_waiting(tmp_path, capsys):
+    options = ["--backbone", "convnet", "--image-size", "16", "--rounds", "4"]
+    dg_speed.main([str(write_domains(tmp_path)), *options])
+    report = capsys.readouterr().out
+    ratios = dict(re.findall(r"(\S+): \S+ s a step, (\S+) times", report))
+    assert (list(ratios), ratios["erm"]) == (["erm", "erm+wfrm", "sam"], "1.000")
+    assert [0 < float(share) < 100 for share in re.findall(r"data (\S+)%", report)] == [True] * 2

@@ -53,6 +53,11 @@ class Domain:
         files = [self.files[row] for row in rows]
         return Domain(self.name, self.classes, files, self.labels[rows], official)
 
+    def untrained_classes(self) -> list[str]:
+        """Those that the layout's own training images lack."""
+        trained = set(self.labels[self.official.get("train", slice(None))].tolist())
+        return [name for label, name in enumerate(self.classes) if label not in trained]
+
     def official_parts(self, seed: int) -> Parts:
         """The layout's own. If it has no validation images, a random tenth is set aside."""
         whole = np.arange(len(self.files))
@@ -69,9 +74,10 @@ class Domain:
 
     def probe_parts(self, seed: int) -> Parts:
         """For a target with its own classes: `train` fits a classifier, and `test` scores it."""
-        scored = self.official.get("test", self.official.get("val"))
-        if "train" in self.official and scored is not None:
-            return self._checked(self.official["train"], scored, scored)
+        if (fitted := self.official.get("train")) is not None:
+            for part in ("test", "val"):  # PACS's test list, for one, includes its train list.
+                if len(scored := np.setdiff1d(self.official.get(part, fitted), fitted)):
+                    return self._checked(fitted, scored, scored)
         order = generator(seed, "split", self.name).permutation(len(self.files))
         by_class = [order[self.labels[order] == label] for label in range(len(self.classes))]
         fitted, scored = (np.sort(np.concatenate([c[i::2] for c in by_class])) for i in (0, 1))

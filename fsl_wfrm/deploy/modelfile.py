@@ -78,6 +78,7 @@ def save_network(model: NetworkModel, path: Path) -> None:
         "classes": model.classes,
         "preprocessing": model.preprocessing(),
         "extractor": extractor.architecture,
+        "seen": extractor.seen,
         "backbone": {"name": _without_folder(extractor.name)},
         "training": model.training,
     }
@@ -178,6 +179,7 @@ class ModelFile:
             tuple(pixels["std"]),
             self.group("extractor"),
             self._backbone(backbone) if frozen else None,
+            tuple(map(tuple, self.description["seen"])),
         )
         head = self.group("classifier")
         return NetworkModel(

@@ -23,7 +23,7 @@ from fsl_wfrm.dg.flags import Names, Numbers, Options, names, numbers, read_opti
 from fsl_wfrm.dg.jobs import Worker
 from fsl_wfrm.dg.methods import PERTURBATIONS, Family
 from fsl_wfrm.dg.network import tune_only
-from fsl_wfrm.dg.plan import SPLITS, Plan, describe_run, held_out
+from fsl_wfrm.dg.plan import SPLITS, Plan, describe_run, held_out, require_unseen
 from fsl_wfrm.dg.recipes import RECIPE_OF_LAYOUT, RECIPES
 from fsl_wfrm.dg.selection import RULES
 from fsl_wfrm.dg.trainer import Workshop, repeatable
@@ -32,13 +32,19 @@ from fsl_wfrm.episodes.domains.layouts import read_domains, recognise, require_s
 from fsl_wfrm.episodes.domains.loading import Loaded, load
 from fsl_wfrm.episodes.images import UnreadableImage
 from fsl_wfrm.episodes.support import quoted, report_unreadable, require_two_classes
-from fsl_wfrm.errors import InputError, require_between, require_choice, require_integer
+from fsl_wfrm.errors import (
+    DivergenceError,
+    InputError,
+    require_between,
+    require_choice,
+    require_integer,
+)
 from fsl_wfrm.plain import StrPath, as_json
 from fsl_wfrm.progress import Meter, OnProgress, ignore_progress
+from fsl_wfrm.results.domains import DomainRun
 from fsl_wfrm.results.loading import load_run
 from fsl_wfrm.results.manifest import describe_launch
 from fsl_wfrm.results.recorder import Recorder
-from fsl_wfrm.results.run import Run
 from fsl_wfrm.shards import Shard
 
 logger = logging.getLogger(__name__)
@@ -83,7 +89,7 @@ def evaluate_dg(
     device: str = "auto",
     precision: str = "auto",
     progress: OnProgress = ignore_progress,
-) -> Run:
+) -> DomainRun:
     """Train each algorithm with each perturbation on all domains but a target, and score it there.
 
     Results, models and checkpoints go into the run folder `out`, and what is already there is not
@@ -149,6 +155,9 @@ def evaluate_dg(
         known = [domain.name for domain in domains]
         wanted = list(preset.targets) if target is None else names("--target", target)
         groups = held_out([] if wanted == ["all"] else wanted, known, heterogeneous)
+        targets = {name for group in groups for name in group}
+        if layout == "decathlon":  # The challenge's targets never serve as sources.
+            domains = [d for d in domains if d.name in targets or d.name not in preset.targets]
         _check_classes(domains, heterogeneous)
         for name in filter(None, given.get("always_train", ())):
             require_choice("domain", name, known)
@@ -164,6 +173,7 @@ def evaluate_dg(
         plan = Plan(families, groups, range(seed, seed + seeds), splits, rules, heterogeneous)
         plan.check(len(domains))
         loaded = _load(domains, extractor.image_size, skip_unreadable, progress)
+        require_unseen(extractor, [data for data in loaded if data.domain.name in targets])
         jobs = list(plan.jobs(loaded))
 
         workshop = Workshop(extractor, tuned, heterogeneous, hardware, PRECISIONS[precision])
@@ -182,6 +192,8 @@ def evaluate_dg(
             *(recipe, extractor.name, extractor.image_size, precision, device_name(hardware)),
             *(len(left), len(jobs)),
         )
+        if heterogeneous:
+            logger.info("The sources are %s.", quoted(s.name for s in jobs[0].training.sources))
         if splits == "official" and (unsplit := [d.name for d in domains if not d.official]):
             logger.info(
                 "These have no splits of their own, so are split at random: %s.", quoted(unsplit)
@@ -197,7 +209,11 @@ def evaluate_dg(
                 raise InputError(
                     f"Memory ran out in training {job}. Lower --batch-size or --image-size."
                 ) from error
-    return load_run(out)
+    run = load_run(out)
+    assert isinstance(run, DomainRun)
+    if own.count == 1 and not run.scores:
+        raise DivergenceError("Every training diverged. Lower --lr or --rho, with another --out.")
+    return run
 
 
 def _choices(what: str, value: Names, known: Sequence[str]) -> list[str]:
@@ -220,6 +236,12 @@ def _check_classes(domains: Sequence[Domain], heterogeneous: bool) -> None:
         require_same_classes(domains)
     for domain in domains:
         require_two_classes(f'The domain "{domain.name}"', domain.classes)
+        if lacking := domain.untrained_classes():
+            logger.warning(
+                'The training images of "%s" lack %s. Check its splits\' class folders.',
+                domain.name,
+                quoted(lacking[:8]),
+            )
 
 
 def _load(domains: Sequence[Domain], size: int, skip: bool, progress: OnProgress) -> list[Loaded]:

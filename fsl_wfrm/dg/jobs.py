@@ -142,20 +142,26 @@ class Worker:
         if identity in self._last_erm:
             self.meter.advance(len(training.steps))
             return self._last_erm[identity]
-        start = None
-        if first := training.warm_start():
+        checkpoint, start = self._checkpoint(job, training), None
+        stored = checkpoint.read()
+        if (first := training.warm_start()) and stored:
+            self._checkpoint(job, first)  # No longer needed, but still to be deleted.
+            self.meter.advance(len(first.steps))
+        elif first:
             warm = self._train(job, first)
             start = warm.states[warm.best()]
-        # Jobs may share a training, but never a file that one of them will delete.
-        owner = f"{identity} {self.recorder.settings} {job.family} {job.configuration}"
-        name = hashlib.sha256(f"{owner} {job.rows()[0][0]}".encode()).hexdigest()[:32]
-        path = self.recorder.folder / "checkpoints" / f"{name}.pt"
-        self._checkpoints.append(path)
         trainer = Trainer(self.workshop, training, start)
-        trained = trainer.run(Checkpoint(path, self.checkpoint_seconds), self.meter.advance)
+        trained = trainer.run(stored, checkpoint, self.meter.advance)
         if training.method.algorithm == ERM() and training.method.objective == Objective():
             self._last_erm = {identity: trained}
         return trained
+
+    def _checkpoint(self, job: Job, training: Training) -> Checkpoint:
+        # Jobs may share a training, but never a file that one of them will delete.
+        owner = [job.targets[0].name, job.family, job.configuration, self.recorder.settings]
+        name = hashlib.sha256(f"{training.identity()} {owner}".encode()).hexdigest()[:32]
+        self._checkpoints.append(self.recorder.folder / "checkpoints" / f"{name}.pt")
+        return Checkpoint(self._checkpoints[-1], self.checkpoint_seconds)
 
     def _trial(self, job: Job, target: str, method: str) -> Trial:
         return Trial(target, method, job.index, job.configuration, as_json(job.values))
@@ -173,9 +179,10 @@ class Worker:
             "step": trial.step,
             "criterion": trial.criterion,
         }
-        model = NetworkModel(
-            replace(self.workshop.extractor, weights=weights), None, (), as_json(training)
-        )
+        start, sources = self.workshop.extractor, () if job.is_untrained else job.training.sources
+        seen = {*start.seen, *((source.name, source.data.fingerprint) for source in sources)}
+        extractor = replace(start, weights=weights, seen=tuple(sorted(seen)))
+        model = NetworkModel(extractor, None, (), as_json(training))
         if job.heterogeneous:
             return model
         classifier = state["heads.0.weight"], state["heads.0.bias"]

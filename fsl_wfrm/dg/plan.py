@@ -1,9 +1,12 @@
 """Which trainings a run is made of."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
+from fsl_wfrm.adapters.extractors import Extractor
 from fsl_wfrm.dg.batches import Split
 from fsl_wfrm.dg.heterogeneous import require_enough_to_fit
 from fsl_wfrm.dg.jobs import Job, suffixes
@@ -16,6 +19,8 @@ from fsl_wfrm.episodes.files import composed
 from fsl_wfrm.errors import InputError
 from fsl_wfrm.results.domains import row_name
 from fsl_wfrm.results.manifest import DG, Manifest
+
+logger = logging.getLogger(__name__)
 
 SPLITS = {"official": Domain.official_parts, "domainbed": Domain.domainbed_parts}
 
@@ -45,6 +50,7 @@ class Plan:
                         f"least {least} source domain(s), but there are {sources}. Add domains."
                     )
                 method.schedule.batch_sizes(sources)
+                method.algorithm.check_width(family.width)
 
     def jobs(self, domains: Sequence[Loaded]) -> Iterator[Job]:
         """In an order that depends on the settings alone, so that shards agree on it."""
@@ -74,6 +80,23 @@ class Plan:
         target = Split(data, data.domain.probe_parts(seed))
         require_enough_to_fit(target)
         return target
+
+
+def require_unseen(extractor: Extractor, targets: Sequence[Loaded]) -> None:
+    """An extractor from an earlier run remembers its sources, which are no test of it."""
+    for target, (name, fingerprint) in product(targets, extractor.seen):
+        if fingerprint == target.fingerprint:
+            raise InputError(
+                f'{extractor.name} was trained on "{target.domain.name}", so that cannot be its '
+                "target. Choose another --target or --backbone."
+            )
+        if name == target.domain.name:
+            logger.warning(
+                '%s was trained on a domain named "%s" too. If they share images, the score is '
+                "not of an unseen domain.",
+                extractor.name,
+                name,
+            )
 
 
 def held_out(wanted: Sequence[str], known: Sequence[str], together: bool) -> list[tuple[str, ...]]:

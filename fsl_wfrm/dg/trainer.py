@@ -142,13 +142,14 @@ class Trainer:
         return torch.stack([clean, perturbed.mean(), self.network.weight_norm()])
 
     def run(
-        self, checkpoint: Checkpoint | None = None, advance: Callable[[int], None] = lambda _: None
+        self,
+        stored: dict[str, Any] | None = None,
+        checkpoint: Checkpoint | None = None,
+        advance: Callable[[int], None] = lambda _: None,
     ) -> Trained:
-        """Go on from the checkpoint, if there is one, to the end."""
+        """Train to the end, from the start or from what a checkpoint had `stored`."""
         steps, schedule = self.training.steps, self.training.method.schedule
-        trained = Trained(torch.zeros(len(steps), 3))
-        if checkpoint and (stored := checkpoint.read()):
-            trained = self._restore(stored)
+        trained = self._restore(stored) if stored else Trained(torch.zeros(len(steps), 3))
         advance(trained.done)
         trained.history, left = trained.history.to(self.device), steps[trained.done :]
         clock = time.perf_counter()

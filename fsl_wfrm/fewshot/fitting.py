@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -126,12 +127,15 @@ class Fitter:
             training=as_json(training),
         )
 
+    @cached_property
+    def _fast(self) -> Encoder:
+        exact, dtype = self._exact, PRECISIONS[self._precision]
+        if dtype == exact.dtype:
+            return exact
+        return Encoder(self._backbone, exact.image_size, exact.device, dtype)
+
     def _tune(self, pixels: Tensor, labels: Tensor, meter: Meter) -> Fitted:
-        exact = encoder = self._exact
-        if PRECISIONS[self._precision] != exact.dtype:
-            encoder = Encoder(
-                self._backbone, exact.image_size, exact.device, PRECISIONS[self._precision]
-            )
+        exact, encoder = self._exact, self._fast
         fitted = fine_tune(
             encoder,
             self.method,

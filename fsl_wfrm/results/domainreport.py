@@ -38,7 +38,11 @@ class DomainReport:
             "Selected on (%)": [_number(row["criterion"], ".2f") for row in rows],
             "Decathlon score": [_number(row.get("decathlon_score"), ".0f") for row in rows],
         }
-        shown = [[name, *cells] for name, cells in columns.items() if any(cells) or not rows]
+        shown = [
+            [name, *cells]
+            for position, (name, cells) in enumerate(columns.items())
+            if position < 4 or any(cells)
+        ]
         lines = [list(line) for line in zip(*shown, strict=True)]
         return [Table("", lines, 2, self._note()), *self._sensitivity()]
 

@@ -1,11 +1,11 @@
 """A domain-generalisation run: its trials, and the one that is selected for each seed."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
-from urllib.parse import quote
 
 from fsl_wfrm.errors import require_choice
 from fsl_wfrm.results.decathlon import BASELINE_ERRORS, decathlon_score
@@ -23,7 +23,8 @@ def row_name(method: str, suffix: str) -> str:
 
 def model_path(trial: Trial, seed: int, heterogeneous: bool) -> Path:
     """Where in the run's folder the selected configuration's model is."""
-    target = quote(trial.dataset, safe=" ").replace(".", "%2E")
+    # A store's name can hold what a folder's cannot.
+    target = re.sub(r'^\.|[\x00-\x1f%/\\:*?"<>|]', lambda c: f"%{ord(c[0]):02X}", trial.dataset)
     if heterogeneous:  # One extractor serves every target and classifier.
         return Path("models", trial.method.partition("@")[0], f"seed{seed}.safetensors")
     return Path("models", target, trial.method, f"seed{seed}.safetensors")

@@ -12,7 +12,7 @@ from fsl_wfrm.cli.dg import dg
 from fsl_wfrm.dg.algorithms import ALGORITHMS
 from fsl_wfrm.dg.recipes import RECIPES
 from fsl_wfrm.results import load_run
-from tests.dg.helpers import flags, same, weights
+from tests.dg.helpers import flags, same, weights, write_domains
 from tests.helpers import ROOT
 
 
@@ -45,6 +45,7 @@ def run(cli, tree, tmp_path):
         ({"algorithm": "eisnet", "options": "queue=1.5"}, ["queue", "whole number"]),
         ({"algorithm": "feature-critic", "options": "always_train=z"}, ['"z"']),
         ({"algorithm": "vrex", "selection": "leave-one-out"}, ["at least 3 source"]),
+        ({"algorithm": "feature-critic-flat", "options": "hidden=70000"}, ["plain feature-critic"]),
         ({"image_size": 8}, ["--image-size"]),
         ({"backbone": "resnet1800"}, ["Unknown backbone"]),
         ({"backbone": "./absent/model"}, ["does not exist"]),
@@ -93,6 +94,18 @@ def test_divergence_stops_one_configuration_but_not_a_sweep(run, tmp_path):
     assert "diverged" in run(target="a", lr="1e30,0.01").err
     (chosen,) = load_run(tmp_path / "run").selected("a", "erm")
     assert chosen.values == {"lr": 0.01}
+
+
+def test_a_sweep_in_which_everything_diverges_fails(run, cli, tmp_path):
+    run(target="a", lr="1e30,1e31").assert_refused("Every training diverged")
+    assert cli("report", tmp_path / "run").out.startswith("Target  Method  Seeds  Accuracy (%)\n")
+
+
+def test_a_class_with_no_training_images_is_pointed_out(run, tmp_path):
+    for name in "ab":
+        write_domains(tmp_path / "data" / name, ["train"], ("ant", "bee"))
+        write_domains(tmp_path / "data" / name, ["test"], ("ant", "Bee"))
+    assert 'images of "b" lack "Bee"' in run(data=tmp_path / "data", target="a").err
 
 
 def test_lists_and_switches_come_from_a_config_file(run, tmp_path):

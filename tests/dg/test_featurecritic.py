@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fsl_wfrm import WFRM, InputError
+from fsl_wfrm import WFRM
 from fsl_wfrm.dg.algorithms.featurecritic import FeatureCritic, FlattenedCritic
 from fsl_wfrm.dg.batches import Batch
 from fsl_wfrm.dg.objective import Objective
@@ -153,8 +153,3 @@ def test_the_sources_are_divided_at_random_but_for_the_one_that_always_trains():
     divisions = [bench.learner.divide(whole(bench)) for _ in range(30)]
     assert {(t.sources, v.sources) for t, v in divisions} == {((1, 0), (2,)), ((1, 2), (0,))}
     assert {(t.sizes, v.sizes) for t, v in divisions} == {((4, 4), (2,))}
-
-
-def test_a_flattened_critic_that_cannot_fit_is_refused():
-    with pytest.raises(InputError, match="plain feature-critic"):
-        Bench(FlattenedCritic(hidden=10**6))

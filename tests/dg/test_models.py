@@ -17,6 +17,7 @@ from fsl_wfrm import DGModel, FewShotClassifier, InputError
 from fsl_wfrm.adapters.extractors import Extractor
 from fsl_wfrm.adapters.pretrained import load_extractor
 from fsl_wfrm.dg.heterogeneous import svm
+from fsl_wfrm.results import load_run
 from fsl_wfrm.results.decathlon import decathlon_score
 from tests.dg.helpers import CLASSES, flags, same, weights, write_decathlon, write_domains
 from tests.helpers import DEVICES, documented_code, save_timm_folder, tiny_vit
@@ -148,6 +149,16 @@ def test_bfloat16_trains_close_to_float32(device, train):
     assert fast == pytest.approx(exact, rel=0.02)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_in_bfloat16_each_step_sees_the_weights_of_the_last(device, train, tree, tmp_path):
+    options = {"optimiser": "adam", "lr": 0.002, "steps": 40, "augmentation": "none"}
+    (trial,) = train(target="a", precision="bf16", device=device, **options).trials
+    assert trial.curves["clean_loss"][-1] < 0.3
+    paths = sorted(tree.glob("a/*/*"))
+    labels = DGModel.load(tmp_path / "run/models/a/erm/seed0.safetensors").predict(paths)
+    assert np.mean(labels == [path.parent.name for path in paths]) > 0.7 < trial.accuracy / 100
+
+
 def test_decathlons_score_gives_the_published_figure():
     accuracies = {"aircraft": 20.94, "dtd": 38.88, "vgg-flowers": 58.53, "ucf101": 50.82}
     assert decathlon_score(accuracies) == pytest.approx(344.0, abs=0.05)
@@ -183,6 +194,9 @@ def test_a_heterogeneous_run_on_decathlons_layout(cli, tmp_path):
     assert same(
         weights(tmp_path / "again", "pretrained"), weights(tmp_path / "run", "feature-critic")
     )
+    cli("dg", root, "--out", tmp_path / "one", *flags(algorithm="pretrained", target="dtd"))
+    sources = load_run(tmp_path / "one").manifest.settings["domains"]
+    assert list(sources) == ["gtsrb", "imagenet12", "svhn"]
 
 
 def test_the_svm_searches_both_kernels():

@@ -7,7 +7,9 @@ import pytest
 import torch
 from PIL import Image
 
+from fsl_wfrm import InputError
 from fsl_wfrm.dg.algorithms import ALGORITHMS
+from fsl_wfrm.dg.algorithms.erm import ERMLearner
 from fsl_wfrm.results import load_run
 from tests.dg.helpers import same, weights, write_domains
 
@@ -176,3 +178,26 @@ def test_leave_one_out_scores_each_source_by_a_network_that_never_saw_it(train, 
         weights(tmp_path / "run", "a", "erm@leave-one-out"),
         weights(tmp_path / "stopped", "a", "erm@oracle"),
     )
+
+
+def test_an_extractor_is_never_scored_on_what_it_was_trained_on(train, tree, tmp_path, caplog):
+    first, second = (tmp_path / out / "models/a/erm/seed0.safetensors" for out in ("1", "2"))
+    train("1", target="a")
+    with pytest.raises(InputError, match='was trained on "b"'):
+        train(backbone=first)
+    train("2", [tree / "a", tree / "c"], backbone=first, target="a")
+    renamed = shutil.copytree(tree / "b", tmp_path / "renamed")
+    with pytest.raises(InputError, match='was trained on "renamed"'):
+        train(data=[tree / "a", renamed], backbone=second, target="renamed")
+    (renamed / "ant/0.png").unlink()
+    train(data=[tree / "a", renamed.rename(tmp_path / "b")], backbone=second, target="b")
+    assert 'a domain named "b" too' in caplog.text
+
+
+def test_resuming_feature_critic_does_not_repeat_its_warm_start(train, monkeypatch):
+    options = {"algorithm": "erm,feature-critic", "target": "a", "checkpoint_seconds": 0}
+    whole = train("whole", **options)
+    with pytest.raises(Killed):
+        train(**options, progress=kill_at(16))
+    monkeypatch.delattr(ERMLearner, "step")
+    assert outcomes(train(**options)) == outcomes(whole)

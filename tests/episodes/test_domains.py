@@ -70,6 +70,8 @@ def test_pacs_with_its_lists(layout, zipped, tmp_path):
     assert listed(domains["sketch"], parts.train) == [("1", "dog"), ("3", "horse")]
     assert listed(domains["sketch"], parts.val) == [("2", "dog")]
     assert len(parts.test) == 4
+    scored = domains["sketch"].probe_parts(0).test
+    assert listed(domains["sketch"], scored) == [("2", "dog"), ("4", "horse")]
 
 
 def test_the_real_pacs_has_its_published_counts():
@@ -216,6 +218,7 @@ def test_rotated_mnist(dealt, tmp_path):
         assert sorted(row for own in rows.values() for row in own) == list(range(10_000))
     else:
         parts = domains["M30"].official_parts(0)
+        assert np.array_equal(domains["M30"].probe_parts(0).test, parts.val)
         assert rows["M0"] == rows["M75"]
         assert len(set(rows["M0"])) == len({*parts.train, *parts.val}) == 1200
         assert Counter(domains["M30"].labels[parts.test]) == dict.fromkeys(range(10), 100)

@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 from fsl_wfrm import InputError
-from fsl_wfrm.results.domains import DomainRun
+from fsl_wfrm.results.domains import DomainRun, model_path
 from fsl_wfrm.results.log import Log, Trial, read_trials
 from fsl_wfrm.results.manifest import Manifest
 from fsl_wfrm.results.render import FORMATS, render
@@ -86,3 +86,12 @@ def test_the_log_keeps_trials_and_names_damage(run, tmp_path):
     log.path.write_text(json.dumps(json.loads(first) | {"correct": 101}) + "\n" + rest)
     with pytest.raises(InputError, match=r"Line 1 .* `dg` again"):
         list(read_trials(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("target", "folder"),
+    [("Real World", "Real World"), ("café v1.0", "café v1.0"), ("../x", "%2E.%2Fx")],
+)
+def test_a_models_folder_has_the_targets_name_if_it_can(target, folder):
+    path = model_path(Trial(target, "erm", 0, 0, {}), 7, heterogeneous=False)
+    assert path.parts == ("models", folder, "erm", "seed7.safetensors")

@@ -43,6 +43,9 @@ class Algorithm(ABC):
     def least_sources(self) -> int:
         return 1
 
+    def check_width(self, width: int) -> None:  # noqa: B027
+        """Refuse features that it cannot work on."""
+
     def preparation(self, steps: int) -> int:
         """The steps that come before the schedule's. They count up to −1, unvalidated."""
         return 0

@@ -63,6 +63,16 @@ class FeatureCritic(Algorithm):
     def least_sources(self) -> int:
         return self.meta_test + max(1, self.meta_train)
 
+    def inputs(self, width: int) -> int:
+        return width**2 if self.flattened else width
+
+    def check_width(self, width: int) -> None:
+        if (weights := self.inputs(width) * self.hidden) > _LARGEST_CRITIC:
+            raise InputError(
+                f"This critic would have {weights:,} weights, for features of width {width}. Use "
+                "the plain feature-critic, or lower the option hidden."
+            )
+
     def starts_from_erm(self) -> bool:
         return self.warm_start
 
@@ -79,15 +89,8 @@ class FeatureCriticLearner(Learner):
         super().__init__(setup)
         self.settings, self.steps = settings, setup.steps
         self.fixed = [i for i, name in enumerate(setup.sources) if name == settings.always_train]
-        width = setup.network.extractor.width
-        inputs = width**2 if settings.flattened else width
-        if inputs * settings.hidden > _LARGEST_CRITIC:
-            raise InputError(
-                f"This critic would have {inputs * settings.hidden:,} weights, for features of "
-                f"width {width}. Use the plain feature-critic, or lower the option hidden."
-            )
         self.critic = nn.Sequential(
-            nn.Linear(inputs, settings.hidden),
+            nn.Linear(settings.inputs(setup.network.extractor.width), settings.hidden),
             nn.ReLU(),
             nn.Linear(settings.hidden, 1),
             nn.Softplus(),
