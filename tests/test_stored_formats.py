@@ -5,12 +5,13 @@ import shutil
 import numpy as np
 import pytest
 
-from fsl_wfrm import FewShotClassifier, evaluate
+from fsl_wfrm import DGModel, FewShotClassifier, evaluate, evaluate_dg
 from fsl_wfrm.episodes import Sampler, Store
 from fsl_wfrm.results import load_run
-from tests.helpers import DATA, picture
+from fsl_wfrm.results.render import render
+from tests.helpers import DATA, picture, save_timm_folder
 
-V1 = DATA / "v1"
+V1, V2 = DATA / "v1", DATA / "v2"
 
 
 def test_a_version_1_store():
@@ -53,3 +54,32 @@ def test_a_version_1_model(tiny_backbone):
     probabilities = classifier.predict_proba([picture(label, 9, (50, 40)) for label in range(2)])
     expected = [[0.32499, 0.32428, 0.35073], [0.33744, 0.31646, 0.3461]]
     np.testing.assert_allclose(probabilities, expected, atol=1e-4)
+
+
+def test_a_version_2_run():
+    run = load_run(V2 / "run")
+    (row,) = run.summary()
+    assert (row["dataset"], row["method"], row["episodes"]) == ("b", "erm+wfrm", 1)
+    assert [(t.values, t.total) for t in run.trials] == [({"rho": 0.1}, 8), ({"rho": 1.0}, 8)]
+    assert row["accuracy"] == 50.0
+    assert render(run, "html").count("<img") == 4
+
+
+def test_a_version_2_run_can_be_extended_and_repeated(tmp_path):
+    save_timm_folder(tmp_path / "tiny", "resnet10t", channels=[2, 2, 2, 4], stem_width=4)
+    options = {"backbone": tmp_path / "tiny", "image_size": 16, "perturbation": "wfrm"}
+    options |= {"target": "b", "rho": [0.1, 1], "steps": 3, "lr": 0.05, "precision": "fp32"}
+    folder = shutil.copytree(V2 / "run", tmp_path / "run")
+    extended = evaluate_dg(V2 / "domains.zip", folder, seeds=2, **options)
+    repeated = evaluate_dg(V2 / "domains.zip", tmp_path / "again", seeds=2, **options)
+    assert extended.summary() == repeated.summary()
+    stored, fresh = (run.trials[0].curves["perturbed_loss"] for run in (extended, repeated))
+    assert fresh == pytest.approx(stored, rel=0.01)
+
+
+def test_a_version_2_model():
+    model = DGModel.load(V2 / "run/models/b/erm+wfrm/seed0.safetensors")
+    assert model.classes_.tolist() == ["ant", "élan"]
+    features = model.transform(picture(0, 9, (50, 40)))
+    np.testing.assert_allclose(features, [[0.51909, 0.59145, 0.0, 0.0]], atol=1e-4)
+    np.testing.assert_allclose(model.predict_proba(picture(0, 9)), [[0.60024, 0.39976]], atol=1e-4)
