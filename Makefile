@@ -1,5 +1,6 @@
 PYTHON ?= python3
 OUT ?= runs/gpu-check
+WORKERS ?= 2
 BIN := .venv/bin
 
 .PHONY: demo test lint format learn2learn gpu-check
@@ -7,8 +8,9 @@ BIN := .venv/bin
 demo: .venv/.installed
 	$(BIN)/fsl-wfrm demo
 
+# Most tests are too small to use a second thread, so files run side by side instead.
 test: .venv/.installed-dev
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
