@@ -1,6 +1,5 @@
 """From a name or a path to a frozen timm ViT."""
 
-import hashlib
 import logging
 import os
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from timm.models.vision_transformer import VisionTransformer
 
 from fsl_wfrm.adapters import huggingface
 from fsl_wfrm.adapters.architecture import Conventions, as_built, build_vit, require_supported
-from fsl_wfrm.adapters.checkpoints import read_weights, to_timm_layout
+from fsl_wfrm.adapters.checkpoints import hash_weights, read_weights, require_finite, to_timm_layout
 from fsl_wfrm.errors import InputError, first_line
 
 logger = logging.getLogger(__name__)
@@ -42,11 +41,7 @@ class Backbone:
         """
         use = self.conventions
         header = f"{use.heads} {use.norm_eps} {use.activation} {use.antialias_positions}"
-        digest = hashlib.sha256(header.encode())
-        for key, tensor in sorted(self.model.state_dict().items()):
-            digest.update(f"{key} {list(tensor.shape)}".encode())
-            digest.update(tensor.float().contiguous().numpy().data)
-        return digest.hexdigest()
+        return hash_weights(header, self.model.state_dict())
 
 
 @torch.inference_mode(False)  # The result may be cached, and used later for fine-tuning.
@@ -62,11 +57,7 @@ def load_backbone(source: str | os.PathLike[str]) -> Backbone:
             (model, conventions), from_training = _from_file(path)
         else:
             model, conventions = _from_folder(path)
-    for key, tensor in model.state_dict().items():
-        if not tensor.isfinite().all():
-            raise InputError(
-                f'The weights in "{name}" are damaged: {key} is not finite. Use another copy.'
-            )
+    require_finite(name, model.state_dict())
     return Backbone(
         name, model.eval().requires_grad_(False), as_built(model, conventions), from_training
     )

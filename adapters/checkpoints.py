@@ -1,6 +1,7 @@
 """Reading weight files, and renaming their tensors to timm's layout."""
 
 import argparse
+import hashlib
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -88,6 +89,23 @@ def to_timm_layout(weights: Weights) -> Weights:
         renamed["cls_token"] = renamed["cls_token"] + renamed["pos_embed"][:, :1]
         renamed["pos_embed"] = renamed["pos_embed"][:, 1:]
     return renamed
+
+
+def require_finite(name: str, weights: Mapping[str, Tensor]) -> None:
+    for key, tensor in weights.items():
+        if not tensor.isfinite().all():
+            raise InputError(
+                f'The weights in "{name}" are damaged: {key} is not finite. Use another copy.'
+            )
+
+
+def hash_weights(header: str, weights: Mapping[str, Tensor]) -> str:
+    """Stored runs and models hold these values, so the recipe can never change."""
+    digest = hashlib.sha256(header.encode())
+    for key, tensor in sorted(weights.items()):
+        digest.update(f"{key} {list(tensor.shape)}".encode())
+        digest.update(tensor.float().contiguous().numpy().data)
+    return digest.hexdigest()
 
 
 def _unpickle(path: Path) -> object:

@@ -1,6 +1,5 @@
 """The networks that domain generalisation trains: from pixels to one feature vector an image."""
 
-import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import torchvision
 from torch import Tensor, nn
 
 from fsl_wfrm.adapters.backbone import Backbone
+from fsl_wfrm.adapters.checkpoints import hash_weights
 from fsl_wfrm.adapters.vit import Adaptation, Encoder
 from fsl_wfrm.errors import InputError, first_line
 
@@ -58,11 +58,8 @@ class Extractor:
     def fingerprint(self) -> str:
         """Stored runs hold this value, so its recipe can never change."""
         frozen = None if self.vit is None else self.vit.fingerprint()
-        digest = hashlib.sha256(json.dumps([self.architecture, frozen], sort_keys=True).encode())
-        for key, tensor in sorted((self.weights or {}).items()):
-            digest.update(f"{key} {list(tensor.shape)}".encode())
-            digest.update(tensor.float().contiguous().numpy().tobytes())
-        return digest.hexdigest()
+        header = json.dumps([self.architecture, frozen], sort_keys=True)
+        return hash_weights(header, self.weights or {})
 
     def _body(self, device: torch.device, dtype: torch.dtype) -> nn.Module:
         kind = self.architecture["type"]

@@ -45,6 +45,13 @@ def own_modes(device: torch.device) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def own_random_stream(device: torch.device) -> Iterator[None]:
+    """Afterwards, torch's random streams are as they were before."""
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        yield
+
+
 def has_bfloat16(device: torch.device) -> bool:
     """Whether the hardware multiplies bfloat16 itself. PyTorch also counts slow emulation."""
     if device.type == "cuda":

@@ -10,7 +10,7 @@ import torchvision
 from fsl_wfrm.adapters import huggingface
 from fsl_wfrm.adapters.architecture import IMAGENET_MEAN, IMAGENET_STD
 from fsl_wfrm.adapters.backbone import ALIASES, load_backbone
-from fsl_wfrm.adapters.checkpoints import Weights, read_weights
+from fsl_wfrm.adapters.checkpoints import Weights, read_weights, require_finite
 from fsl_wfrm.adapters.extractors import Extractor
 from fsl_wfrm.errors import InputError
 
@@ -41,9 +41,7 @@ def load_extractor(
         raise InputError(f'--tune offsets needs a ViT, such as dinov2-small, not "{name}".')
     if weights not in (None, RANDOM):
         found = replace(found, weights=_without_classifier(found, Path(str(weights))))
-    for key, tensor in (found.weights or {}).items():
-        if not tensor.isfinite().all():
-            raise InputError(f'The weights of "{name}" are damaged: {key} is not finite.')
+    require_finite(name, found.weights or {})
     return found
 
 

@@ -124,18 +124,19 @@ class Worker:
                     criterion = accuracy_on(network, target, target.parts.val)
                 features = features_of(network, target, target.parts.test)
                 labels = target.labels(target.parts.test)
+                shared = replace(
+                    self._trial(job, target.name, job.family),
+                    criterion=criterion,
+                    step=choice.step,
+                    total=len(labels),
+                    seconds=round(trained.seconds, 2) if trained else 0.0,
+                    curves=curves(trained, training.steps) if trained else None,
+                    features=None if job.index else principal_components(features, labels),
+                )
+                model = self._model(job, shared, rule, network.state_dict())
                 for suffix, correct in _hits(job, rule, network, target, features).items():
-                    trial = replace(
-                        self._trial(job, target.name, row_name(job.family, suffix)),
-                        criterion=criterion,
-                        step=choice.step,
-                        correct=correct,
-                        total=len(labels),
-                        seconds=round(trained.seconds, 2) if trained else 0.0,
-                        curves=curves(trained, training.steps) if trained else None,
-                        features=None if job.index else principal_components(features, labels),
-                    )
-                    yield trial, self._model(job, trial, rule, network.state_dict())
+                    method = row_name(job.family, suffix)
+                    yield replace(shared, method=method, correct=correct), model
 
     def _train(self, job: Job, training: Training) -> Trained:
         identity = training.identity()

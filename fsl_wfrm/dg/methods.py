@@ -9,6 +9,7 @@ from typing import Any
 from fsl_wfrm.dg.algorithms import ALGORITHMS
 from fsl_wfrm.dg.algorithms.base import Algorithm
 from fsl_wfrm.dg.algorithms.featurecritic import FeatureCritic
+from fsl_wfrm.dg.draws import Space
 from fsl_wfrm.dg.objective import Objective
 from fsl_wfrm.dg.recipes import Recipe
 from fsl_wfrm.dg.schedule import Schedule
@@ -71,14 +72,15 @@ class Family:
 
     def searched(self) -> list[str]:
         """A setting that was given is not drawn."""
-        space = {**self.recipe.space, **ALGORITHMS[self.algorithm].space}
         return [
-            k for k in sorted(space) if self.search > 1 and self._has(k) and k not in self.given
+            k
+            for k in sorted(self._space)
+            if self.search > 1 and self._has(k) and k not in self.given
         ]
 
     def configurations(self, seed: int) -> list[Values]:
         """The values that vary. The first draw of a search is the recipe's own."""
-        space, lists = {**self.recipe.space, **ALGORITHMS[self.algorithm].space}, self.lists()
+        space, lists = self._space, self.lists()
         drawn = [
             {name: space[name](generator(seed, "search", draw, name)) for name in self.searched()}
             for draw in range(1, self.search if self.searched() else 1)
@@ -110,6 +112,10 @@ class Family:
             "searched": self.searched(),
             "configurations": len(first),
         }
+
+    @property
+    def _space(self) -> Space:
+        return {**self.recipe.space, **ALGORITHMS[self.algorithm].space}
 
     def _has(self, name: str) -> bool:
         if name in ("rho", "alpha", "clamp"):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fsl_wfrm.adapters.extractors import Features
+from fsl_wfrm.adapters.hardware import own_random_stream
 from fsl_wfrm.dg.batches import Batch
 from fsl_wfrm.errors import InputError
 
@@ -86,9 +87,7 @@ class Network(nn.Module):
 
     def rewinding(self) -> AbstractContextManager[None]:
         """The pass after this block draws the dropout masks that the pass inside it drew."""
-        devices = [self.device] if self.device.type == "cuda" else []
-        context: AbstractContextManager[None] = torch.random.fork_rng(devices=devices)
-        return context
+        return own_random_stream(self.device)
 
     def _norms(self) -> Iterator[_BatchNorm]:
         return (module for module in self.modules() if isinstance(module, _BatchNorm))

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fsl_wfrm.adapters.extractors import Extractor
+from fsl_wfrm.adapters.hardware import own_random_stream
 from fsl_wfrm.dg.algorithms.base import Learner, Setup
 from fsl_wfrm.dg.augment import AUGMENTATIONS
 from fsl_wfrm.dg.batches import Batch, Batches, Split
@@ -220,7 +221,7 @@ def repeatable(device: torch.device) -> Iterator[None]:
     """Train in a random stream of our own, and with cuDNN's repeatable kernels."""
     cudnn = torch.backends.cudnn
     with (
-        torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
+        own_random_stream(device),
         cudnn.flags(enabled=cudnn.enabled, benchmark=False, deterministic=True, allow_tf32=False),
         torch.enable_grad(),
     ):

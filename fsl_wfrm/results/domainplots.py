@@ -1,19 +1,17 @@
 """A domain-generalisation run's plots, as SVG."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import matplotlib as mpl
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from fsl_wfrm.results.domainreport import DomainReport
 from fsl_wfrm.results.domains import DomainRun
 from fsl_wfrm.results.log import Trial
-from fsl_wfrm.results.plots import COLUMNS, STYLE, WIDTH, as_svg, finish, intervals, look
+from fsl_wfrm.results.plots import STYLE, WIDTH, as_svg, finish, intervals, look, panel_grid
 from fsl_wfrm.results.run import Row
 
 _NAMED_CLASSES = 10
@@ -59,20 +57,10 @@ def project(components: Sequence[Sequence[float]], projection: str) -> np.ndarra
     )
 
 
-def _panels(titles: Sequence[str], height: float) -> tuple[Figure, dict[str, Axes]]:
-    columns = min(COLUMNS, len(titles))
-    rows = math.ceil(len(titles) / columns)
-    figure = Figure((WIDTH, 0.6 + height * rows), layout="constrained")
-    return figure, {
-        title: figure.add_subplot(rows, columns, index + 1, title=title)
-        for index, title in enumerate(titles)
-    }
-
-
 def _sensitivity(run: DomainRun, rows: Sequence[Row]) -> bytes:
     values = sorted({row["value"] for row in rows})
     with mpl.rc_context(STYLE):
-        figure, panels = _panels(list(dict.fromkeys(row["dataset"] for row in rows)), 2.2)
+        figure, panels = panel_grid(list(dict.fromkeys(row["dataset"] for row in rows)), 2.2)
         for target, method in dict.fromkeys((row["dataset"], row["method"]) for row in rows):
             own = [row for row in rows if (row["dataset"], row["method"]) == (target, method)]
             places, (colour, marker) = [values.index(r["value"]) for r in own], look(run, method)
@@ -114,7 +102,7 @@ def _features(trials: Sequence[Trial], classes: Sequence[str], projection: str) 
     palette = mpl.colormaps["tab10" if len(classes) <= _NAMED_CLASSES else "turbo"]
     colours = palette(np.arange(len(classes)) / max(_NAMED_CLASSES, len(classes)) + 0.001)
     with mpl.rc_context(STYLE):
-        figure, panels = _panels([trial.method.removesuffix("@svm") for trial in trials], 2.8)
+        figure, panels = panel_grid([trial.method.removesuffix("@svm") for trial in trials], 2.8)
         for trial, panel in zip(trials, panels.values(), strict=True):
             features = trial.features or {}
             points = project(features["components"], projection)

@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 import matplotlib as mpl
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
@@ -18,7 +19,7 @@ from fsl_wfrm.results.run import Row, Run
 Points = Callable[[Score], Iterable[tuple[int, float]]]
 
 WIDTH = 9.5
-COLUMNS = 4
+_COLUMNS = 4
 _MARKERS = "osD^vP<>X*"
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,
@@ -71,25 +72,31 @@ def intervals(run: Run, rows: Sequence[Row], mean: str, half_width: str, label: 
 
 def curves(run: Run, rows: Sequence[Row], points: Points, label: str) -> bytes:
     datasets = list(dict.fromkeys(map(title, rows)))
-    columns = min(COLUMNS, len(datasets))
-    height = math.ceil(len(datasets) / columns)
     with mpl.rc_context(STYLE):
-        figure = Figure((WIDTH, 1 + 2 * height), layout="constrained")
-        panels = {
-            name: figure.add_subplot(height, columns, i + 1) for i, name in enumerate(datasets)
-        }
+        figure, panels = panel_grid(datasets, height=2, margin=1)
         for row in rows:
             scores = run.scores_of(row["dataset"], row["method"])
             sizes, means = zip(*binned(p for score in scores for p in points(score)), strict=True)
             colour, marker = look(run, row["method"])
             panels[title(row)].plot(sizes, means, color=colour, marker=marker, ms=3, linewidth=1)
-        for name, panel in panels.items():
-            panel.set_title(name)
+        for panel in panels.values():
             panel.set_xscale("log", base=2)
             panel.xaxis.set_major_formatter("{x:g}")
         figure.supxlabel(label)
         figure.supylabel("Accuracy (%)")
         return finish(figure, run, list(dict.fromkeys(row["method"] for row in rows)))
+
+
+def panel_grid(
+    titles: Sequence[str], height: float, margin: float = 0.6
+) -> tuple[Figure, dict[str, Axes]]:
+    columns = min(_COLUMNS, len(titles))
+    rows = math.ceil(len(titles) / columns)
+    figure = Figure((WIDTH, margin + height * rows), layout="constrained")
+    return figure, {
+        name: figure.add_subplot(rows, columns, index + 1, title=name)
+        for index, name in enumerate(titles)
+    }
 
 
 def look(run: Run, method: str) -> tuple[str, str]:
