@@ -1,13 +1,44 @@
-"""What the fine-tuning loop asks of an adapter."""
+"""What the fine-tuning loop asks of an adapter, and what it gives one to start from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
-from fsl_wfrm.adapters.vit import Adaptation, Encoder
+from fsl_wfrm.adapters.adaptation import Adaptation, Weights
+from fsl_wfrm.adapters.vit import Encoder
+
+
+class Setup:
+    """One support set, and the backbone that is to be adapted to it."""
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        chunks: Iterable[Tensor],
+        labels: Tensor,
+        generator: torch.Generator,
+    ) -> None:
+        self.encoder, self._chunks = encoder, chunks
+        self.width, self.depth, self.heads = encoder.width, encoder.depth, encoder.heads
+        self.labels = labels
+        self.generator = generator
+        """On the CPU, so that every device starts alike."""
+
+    @property
+    def way(self) -> int:
+        return int(self.labels.max()) + 1
+
+    @property
+    def weights(self) -> Weights:
+        """By timm's names. Every episode shares them, so clone any that are to be learned."""
+        return self.encoder.weights
+
+    def map_tokens(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """`function` of the support images' input tokens, in chunks that fit in memory."""
+        return torch.cat([function(self.encoder.embed(chunk)) for chunk in self._chunks])
 
 
 class AdapterState(nn.Module, ABC):
@@ -25,10 +56,20 @@ class AdapterState(nn.Module, ABC):
 class Adapter(Protocol):
     """An adapter's settings, as a frozen dataclass."""
 
-    def start(
-        self, encoder: Encoder, tokens: Sequence[Tensor], labels: Tensor, generator: torch.Generator
-    ) -> AdapterState:
-        """Fresh state for a support set, whose tokens come in chunks that fit in memory."""
+    def start(self, setup: Setup) -> AdapterState:
+        """Fresh state. The loop moves it to the right device and precision."""
+
+
+class Edits(AdapterState):
+    """State whose parameters are its edits, starting from copies of `initial`."""
+
+    def __init__(self, initial: Weights, class_tokens: int = 1) -> None:
+        super().__init__()
+        self.names, self.class_tokens = list(initial), class_tokens
+        self.values = nn.ParameterList(value.detach().clone() for value in initial.values())
+
+    def forward(self) -> Adaptation:
+        return Adaptation.of(dict(zip(self.names, self.values, strict=True)), self.class_tokens)
 
 
 def class_means(rows: Tensor, labels: Tensor, way: int) -> Tensor:

@@ -12,6 +12,7 @@ from timm.models.vision_transformer import VisionTransformer
 
 from fsl_wfrm.adapters import huggingface
 from fsl_wfrm.adapters.architecture import Conventions, as_built, build_vit, require_supported
+from fsl_wfrm.adapters.backbonefile import BackboneFile, is_backbone_file
 from fsl_wfrm.adapters.checkpoints import hash_weights, read_weights, require_finite, to_timm_layout
 from fsl_wfrm.errors import InputError, first_line
 
@@ -101,6 +102,9 @@ def _from_folder(source: str | Path) -> _Loaded:
 
 def _from_file(path: Path) -> tuple[_Loaded, bool]:
     """Also whether the file is a DINO training checkpoint."""
+    if is_backbone_file(path):
+        own = BackboneFile.read(path)
+        return (build_vit(str(path), own.weights, own.conventions), own.conventions), False
     config = huggingface.read_config(path.parent)
     if "architecture" in config and path.name in _WEIGHT_FILES:
         return _from_folder(path.parent), False

@@ -3,15 +3,14 @@
 Shapes: N classes, D channels, L blocks, H heads.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fsl_wfrm.adapters.adapter import AdapterState, class_means
-from fsl_wfrm.adapters.vit import Adaptation, Encoder
+from fsl_wfrm.adapters.adaptation import Adaptation
+from fsl_wfrm.adapters.adapter import AdapterState, Setup, class_means
 
 
 @dataclass(frozen=True)
@@ -24,13 +23,10 @@ class ETT:
     student_temperature: float = 0.1
     centre_momentum: float = 0.9
 
-    def start(
-        self, encoder: Encoder, tokens: Sequence[Tensor], labels: Tensor, generator: torch.Generator
-    ) -> "ETTState":
-        attended = torch.cat([encoder.attended_patches(chunk) for chunk in tokens])
-        initial_prefix = class_means(attended, labels, way=int(labels.max()) + 1)
-        state = ETTState(self, initial_prefix, encoder.depth, encoder.heads, generator)
-        return state.to(encoder.device, encoder.stream_dtype)
+    def start(self, setup: Setup) -> "ETTState":
+        attended = setup.map_tokens(setup.encoder.attended_patches)
+        initial_prefix = class_means(attended, setup.labels, setup.way)
+        return ETTState(self, initial_prefix, setup.depth, setup.heads, setup.generator)
 
 
 class ETTState(AdapterState):

@@ -10,9 +10,10 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
+from fsl_wfrm.adapters.adaptation import Adaptation
 from fsl_wfrm.adapters.backbone import Backbone
 from fsl_wfrm.adapters.checkpoints import hash_weights
-from fsl_wfrm.adapters.vit import Adaptation, Encoder
+from fsl_wfrm.adapters.vit import Encoder
 from fsl_wfrm.errors import InputError, first_line
 
 
@@ -132,7 +133,7 @@ class OffsetViT(nn.Module):
         self.offsets = nn.Parameter(torch.zeros(encoder.depth, 2, encoder.width))
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.encoder.features(self.encoder.embed(images), Adaptation(offsets=self.offsets))
+        return self.encoder.encode(images, Adaptation(offsets=self.offsets))
 
 
 def convnet(image_size: int) -> nn.Module:

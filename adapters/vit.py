@@ -3,65 +3,37 @@
 Shapes: B images, T tokens, D channels, L blocks, H heads, N prefixes.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from collections import ChainMap
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.layers import resample_abs_pos_embed
 from torch import Tensor
 
+from fsl_wfrm.adapters.adaptation import (
+    UNADAPTED,
+    Adaptation,
+    Weights,
+    fold,
+    layer_of,
+    needs_folding,
+    require_fitting_edits,
+)
 from fsl_wfrm.adapters.architecture import require_supported
 from fsl_wfrm.adapters.backbone import Backbone
+from fsl_wfrm.adapters.embedding import Embedding
 from fsl_wfrm.adapters.kernels import Kernels, choose_kernels
 from fsl_wfrm.errors import InputError, require_integer
 
-MAX_IMAGE_SIZE = 2048
+BLOCK_LAYERS = ("norm1", "attn.qkv", "attn.proj", "norm2", "mlp.fc1", "mlp.fc2")
+_BRANCH_ENDS = {"attn.proj": "ls1", "mlp.fc2": "ls2"}
 
-
-@dataclass(frozen=True)
-class Adaptation:
-    """Everything that an adapter changes in the forward pass."""
-
-    prefixes: Tensor | None = None
-    """[L, 2, H, N, D/H]: keys, then values, that join every image's own."""
-    offsets: Tensor | None = None
-    """[L, 2, D]: added to the residual stream with the attention branch, then with the MLP."""
-
-    def tensors(self) -> dict[str, Tensor]:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {name: value for name, value in values.items() if value is not None}
-
-    def map(self, function: Callable[[Tensor], Tensor]) -> Self:
-        return replace(self, **{name: function(value) for name, value in self.tensors().items()})
-
-
-UNADAPTED = Adaptation()
-
-
-@dataclass(frozen=True)
-class _Norm:
-    weight: Tensor
-    bias: Tensor
-    eps: float
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
-
-
-@dataclass(frozen=True)
-class _Block:
-    """One block's weights, cast once, with LayerScale folded into the layer before it."""
-
-    norm1: _Norm
-    query: tuple[Tensor, Tensor | None]
-    key_value: tuple[Tensor, Tensor | None]
-    projection: Tensor
-    norm2: _Norm
-    expand: tuple[Tensor, Tensor | None]
-    activation: Callable[[Tensor], Tensor]
-    contract: Tensor
+_Layers = dict[str, tuple[Tensor, Any]]
+"""Each layer's weight and its bias, if it has one, cast and with LayerScale folded in."""
 
 
 class Encoder:
@@ -81,161 +53,186 @@ class Encoder:
     ) -> None:
         require_supported(backbone.name, backbone.model)
         model: Any = backbone.model
-        self.patch_size: int = model.patch_embed.patch_size[0]
-        require_integer("--image-size", image_size, self.patch_size, MAX_IMAGE_SIZE)
-        if image_size % self.patch_size:
-            below = image_size - image_size % self.patch_size
-            raise InputError(
-                f'--image-size must be a multiple of the patch size of "{backbone.name}", which is '
-                f"{self.patch_size}. Use {below} or {below + self.patch_size}."
-            )
         self.image_size = image_size
         self.device = torch.device(device)
         self.dtype = dtype
         self.stream_dtype = torch.promote_types(dtype, torch.float32)
+        self.embedding = Embedding(backbone, image_size, self.device, self.stream_dtype)
+        self.patch_size: int = self.embedding.patch_size
+        self.token_count: int = self.embedding.token_count
         self.kernels = kernels or choose_kernels(self.device, dtype)
         self.width: int = model.embed_dim
         self.depth = len(model.blocks)
         self.heads: int = model.blocks[0].attn.num_heads
         self.hidden_width: int = model.blocks[0].mlp.fc1.out_features
 
-        self._mean = self._stream(torch.tensor(backbone.conventions.mean, dtype=torch.float64))
-        self._std = self._stream(torch.tensor(backbone.conventions.std, dtype=torch.float64))
-        patches = model.patch_embed.proj
-        self._patch_weight = self._stream(patches.weight).flatten(1)
-        self._patch_bias = None if patches.bias is None else self._stream(patches.bias)
-        self._leading, self._positions = self._place_tokens(backbone)
-        self._input_norm = self._norm(model.norm_pre) if hasattr(model.norm_pre, "weight") else None
-        self._blocks = [self._block(block) for block in model.blocks]
-        # The biases that end each branch travel with the offsets, in the stream's precision.
-        self._biases = torch.stack([self._branch_biases(block) for block in model.blocks])
-        self._final_norm = self._norm(model.norm)
-        self.token_count = len(self._leading) + len(self._positions)
+        self._stored: Weights = model.state_dict()
+        self._activation: Callable[[Tensor], Tensor] = model.blocks[0].mlp.act
+        names = [f"blocks.{index}.{part}" for index in range(self.depth) for part in BLOCK_LAYERS]
+        self._eps = {name: model.get_submodule(name).eps for name in ("norm", *names[::3])}
+        self._layers = {name: self._prepare(name, self._stored) for name in ("norm", *names)}
+        self._ends = [name for name in names if name.endswith(tuple(_BRANCH_ENDS))]
+        self._biases = self._branch_biases(self._layers)
 
-    def embed(self, images: Tensor) -> Tensor:
-        """[B, T, D] input tokens, from uint8 [B, size, size, 3] or normalised [B, 3, size, size].
+    @cached_property
+    def weights(self) -> Weights:
+        """The backbone's own, by timm's names, on the device and in the stream's precision."""
+        return {name: self._stream(value) for name, value in self._stored.items()}
 
-        No adapter touches these, so an episode computes them once.
-        """
-        pixels = images.to(self.device).to(self.stream_dtype)
-        if images.dtype == torch.uint8:
-            pixels = ((pixels / 255 - self._mean) / self._std).permute(0, 3, 1, 2)
-        # A product in place of a convolution, which cuDNN would round to TF32.
-        grid, patch = self.image_size // self.patch_size, self.patch_size
-        patches = pixels.reshape(-1, 3, grid, patch, grid, patch).permute(0, 2, 4, 1, 3, 5)
-        patches = patches.reshape(-1, grid * grid, 3 * patch * patch)
-        tokens = F.linear(patches, self._patch_weight, self._patch_bias) + self._positions
-        tokens = torch.cat([self._leading.expand(tokens.shape[0], -1, -1), tokens], dim=1)
-        return self._input_norm(tokens) if self._input_norm else tokens
+    def check(self, adaptation: Adaptation) -> None:
+        """Refuse an adaptation that does not fit this backbone."""
+        require_fitting_edits(adaptation.edits, self._stored)
+        require_integer("class_tokens", adaptation.class_tokens, 1, self.depth)
+        count = 0 if adaptation.prefixes is None else adaptation.prefixes.shape[-2:][0]
+        shapes = {
+            "prefixes": [self.depth, 2, self.heads, count, self.width // self.heads],
+            "offsets": [self.depth, 2, self.width],
+        }
+        for name, tensor in adaptation.tensors().items():
+            if name in shapes and list(tensor.shape) != shapes[name]:
+                raise InputError(f"The {name} need shape {shapes[name]}, not {list(tensor.shape)}.")
 
-    def features(self, tokens: Tensor, adaptation: Adaptation = UNADAPTED) -> Tensor:
-        """[B, D]: the class token after the final LayerNorm."""
-        return self._final_norm(self._run(tokens, adaptation, self.depth)[:, 0])
+    def folded(self, adaptation: Adaptation) -> Adaptation:
+        """The same adaptation, in the form that is quickest to use more than once."""
+        if not needs_folding(adaptation.edits):
+            return adaptation
+        return replace(adaptation, edits=fold(adaptation.edits, self.weights))
+
+    def encode(self, images: Tensor, adaptation: Adaptation = UNADAPTED) -> Tensor:
+        adaptation = self.folded(adaptation)
+        return self.features(self.embed(images, adaptation), adaptation)
+
+    def embed(self, images: Tensor, adaptation: Adaptation = UNADAPTED) -> Tensor:
+        """[B, T, D] tokens, from uint8 [B, size, size, 3] or normalised [B, 3, size, size]."""
+        return self.embedding(images, self.folded(adaptation).edits)
+
+    def advance(self, tokens: Tensor, blocks: int) -> Tensor:
+        """[B, T, D]: input tokens after the first few unadapted blocks."""
+        outputs = self._run(tokens, UNADAPTED, self._layers, 0)
+        return next(islice(outputs, blocks - 1, None)) if blocks else tokens
+
+    def features(
+        self, tokens: Tensor, adaptation: Adaptation = UNADAPTED, start: int = 0
+    ) -> Tensor:
+        """[B, D × class tokens], after the final LayerNorm. `tokens` enter at block `start`."""
+        layers = self._edited(self.folded(adaptation).edits)
+        outputs = self._run(tokens, adaptation, layers, start)
+        wanted = islice(outputs, self.depth - start - adaptation.class_tokens, None)
+        normed = [self._norm(layers, "norm", x[:, 0]) for x in wanted]
+        return normed[0] if len(normed) == 1 else torch.cat(normed, dim=1)
 
     def attended_patches(self, tokens: Tensor) -> Tensor:
         """[B, D]: the input patch tokens, averaged by the last block's class attention."""
-        block, first_patch = self._blocks[-1], len(self._leading)
-        normed = block.norm1(self._run(tokens, UNADAPTED, self.depth - 1)).to(self.dtype)
-        query, keys, _ = self._project(block, normed[:, :1], normed[:, first_patch:])
+        block, first_patch = f"blocks.{self.depth - 1}", self.embedding.leading
+        x = self.advance(tokens, self.depth - 1)
+        normed = self._norm(self._layers, f"{block}.norm1", x).to(self.dtype)
+        query, keys, _ = self._project(self._layers, block, normed[:, :1], normed[:, first_patch:])
         logits = query.to(self.stream_dtype) @ keys.to(self.stream_dtype).mT
         weights: Tensor = (logits * query.shape[-1] ** -0.5).softmax(dim=-1).mean(dim=1)
         return (weights @ tokens[:, first_patch:])[:, 0]
 
+    def untouched_blocks(self, adaptation: Adaptation) -> int:
+        """How many first blocks neither adapt nor give the feature a class token."""
+        names = [name for name in adaptation.tensors() if layer_of(name) != "norm"]
+        touched = [int(name.split(".")[1]) if name.startswith("blocks.") else 0 for name in names]
+        return min([self.depth - adaptation.class_tokens, *touched])
+
     def graph_bytes(self, adaptation: Adaptation) -> int:
         """The memory that one image's activations hold between the forward and backward pass."""
-        keys = self.token_count + (
-            0 if adaptation.prefixes is None else adaptation.prefixes.size(3)
-        )
-        stream = self.token_count * self.width * self.stream_dtype.itemsize
-        keys_values = 2 * keys * self.width * self.dtype.itemsize
-        rest = self.token_count * (2 * self.width + self.hidden_width) * self.dtype.itemsize
-        scores = self.kernels.score_bytes * self.heads * self.token_count * keys
-        return (self.depth - 1) * (stream + rest + scores) + self.depth * (stream + keys_values)
+        tokens, size = self.token_count, self.dtype.itemsize
+        keys = tokens + (0 if adaptation.prefixes is None else adaptation.prefixes.size(3))
+        stream = tokens * self.width * self.stream_dtype.itemsize
+        keys_values = 2 * keys * self.width * size
+        rest = tokens * (2 * self.width + self.hidden_width) * size
+        scores = self.kernels.score_bytes * self.heads * tokens * keys
+        blocks = self.depth - (self.untouched_blocks(adaptation) if adaptation.edits else 0)
+        # A matrix's gradient needs that layer's inputs.
+        matrices = [t for t in self.folded(adaptation).edits.values() if t.ndim in (2, 4)]
+        inputs: int = tokens * size * sum(matrix[0].numel() for matrix in matrices)
+        return (blocks - 1) * (stream + rest + scores) + blocks * (stream + keys_values) + inputs
 
-    def _run(self, x: Tensor, adaptation: Adaptation, depth: int) -> Tensor:
+    def _run(
+        self, x: Tensor, adaptation: Adaptation, layers: _Layers, start: int
+    ) -> Iterator[Tensor]:
+        """The residual stream after each block."""
         linear = self.kernels.linear
-        biases = self._biases if adaptation.offsets is None else self._biases + adaptation.offsets
-        shifts = biases.flatten(0, 1).unbind()
+        biases = self._biases
+        if any(layers[name][1] is not self._layers[name][1] for name in self._ends):
+            biases = self._branch_biases(layers)
+        if adaptation.offsets is not None:
+            biases = biases + adaptation.offsets.flatten(0, 1)
+        shifts = biases.unbind()
         prefixes: tuple[Tensor, ...] = ()
         if adaptation.prefixes is not None:
             prefixes = adaptation.prefixes.to(self.dtype).flatten(0, 1).unbind()
 
-        for index, block in enumerate(self._blocks[:depth]):
-            normed = asking = block.norm1(x).to(self.dtype)
+        for index in range(start, self.depth):
+            block = f"blocks.{index}"
+            normed = asking = self._norm(layers, f"{block}.norm1", x).to(self.dtype)
             if index == self.depth - 1:
                 # Only the class token leaves the last block; the rest are just keys and values.
                 x, asking = x[:, :1], normed[:, :1]
-            query, keys, values = self._project(block, asking, normed)
+            query, keys, values = self._project(layers, block, asking, normed)
             if prefixes:
                 keys = _join(prefixes[2 * index], keys)
                 values = _join(prefixes[2 * index + 1], values)
             mixed = self.kernels.attention(query, keys, values).transpose(1, 2).flatten(2)
-            x = (x + linear(mixed, block.projection, None)).add_(shifts[2 * index])
+            x = (x + linear(mixed, layers[f"{block}.attn.proj"][0], None)).add_(shifts[2 * index])
 
-            hidden = block.activation(linear(block.norm2(x).to(self.dtype), *block.expand))
-            x = (x + linear(hidden, block.contract, None)).add_(shifts[2 * index + 1])
-        return x
+            normed = self._norm(layers, f"{block}.norm2", x).to(self.dtype)
+            hidden = self._activation(linear(normed, *layers[f"{block}.mlp.fc1"]))
+            branch = linear(hidden, layers[f"{block}.mlp.fc2"][0], None)
+            x = (x + branch).add_(shifts[2 * index + 1])
+            yield x
+
+    def _norm(self, layers: _Layers, name: str, x: Tensor) -> Tensor:
+        return F.layer_norm(x, (self.width,), *layers[name], self._eps[name])
 
     def _project(
-        self, block: _Block, asking: Tensor, answering: Tensor
+        self, layers: _Layers, block: str, asking: Tensor, answering: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Queries of `asking`, and keys and values of `answering`, each [B, H, tokens, D/H]."""
-        query = self.kernels.linear(asking, *block.query).unflatten(-1, (self.heads, -1))
-        key_value = self.kernels.linear(answering, *block.key_value)
+        weight, bias = layers[f"{block}.attn.qkv"]
+        sizes = [len(weight) // 3, len(weight) // 3 * 2]
+        weights, biases = weight.split(sizes), (None, None) if bias is None else bias.split(sizes)
+        query = self.kernels.linear(asking, weights[0], biases[0]).unflatten(-1, (self.heads, -1))
+        key_value = self.kernels.linear(answering, weights[1], biases[1])
         keys, values = key_value.unflatten(-1, (2, self.heads, -1)).unbind(2)
         return query.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2)
 
     def _stream(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().to(self.device, self.stream_dtype)
+        return tensor.to(self.device, self.stream_dtype)
 
-    def _norm(self, norm: Any) -> _Norm:
-        return _Norm(self._stream(norm.weight), self._stream(norm.bias), norm.eps)
+    def _edited(self, edits: Weights) -> _Layers:
+        if not edits:
+            return self._layers
+        weights, touched = ChainMap(dict(edits), dict(self.weights)), set(map(layer_of, edits))
+        return {
+            name: self._prepare(name, weights) if {name, _layer_scale(name)} & touched else layer
+            for name, layer in self._layers.items()
+        }
 
-    def _place_tokens(self, backbone: Backbone) -> tuple[Tensor, Tensor]:
-        """The class and register tokens, and the patch positions resized to our grid."""
-        model: Any = backbone.model
-        leading = [token for token in (model.cls_token, model.reg_token) if token is not None]
-        tokens, positions = self._stream(torch.cat(leading, dim=1)[0]), model.pos_embed.detach()
-        if not model.no_embed_class:
-            tokens = tokens + self._stream(positions[0, : len(tokens)])
-            positions = positions[:, len(tokens) :]
-        positions = resample_abs_pos_embed(
-            positions,
-            new_size=[self.image_size // self.patch_size] * 2,
-            old_size=list(model.patch_embed.grid_size),
-            num_prefix_tokens=0,
-            antialias=backbone.conventions.antialias_positions,
-        )
-        return tokens, self._stream(positions[0])
+    def _prepare(self, name: str, weights: Weights) -> tuple[Tensor, Tensor | None]:
+        weight, bias = self._stream(weights[f"{name}.weight"]), weights.get(f"{name}.bias")
+        bias = None if bias is None else self._stream(bias)
+        if weight.ndim == 1:
+            return weight, bias
+        if not (layer_scale := _layer_scale(name)):
+            return weight.to(self.dtype), None if bias is None else bias.to(self.dtype)
+        # The bias that ends a branch travels with the offsets, in the stream's precision.
+        bias = weight.new_zeros(self.width) if bias is None else bias
+        if (gamma := weights.get(f"{layer_scale}.gamma")) is not None:
+            weight, bias = weight * self._stream(gamma)[:, None], bias * self._stream(gamma)
+        return weight.to(self.dtype), bias
 
-    def _scaled(self, tensor: Tensor, layer_scale: Any) -> Tensor:
-        """A branch's last weight or bias, with its output channels multiplied by LayerScale."""
-        tensor = self._stream(tensor)
-        if not hasattr(layer_scale, "gamma"):
-            return tensor
-        return tensor * self._stream(layer_scale.gamma).reshape(-1, *[1] * (tensor.ndim - 1))
+    def _branch_biases(self, layers: _Layers) -> Tensor:
+        return torch.stack([layers[name][1] for name in self._ends])
 
-    def _branch_biases(self, block: Any) -> Tensor:
-        ends = ((block.attn.proj.bias, block.ls1), (block.mlp.fc2.bias, block.ls2))
-        zero = torch.zeros(self.width)
-        return torch.stack([self._scaled(zero if b is None else b, scale) for b, scale in ends])
 
-    def _block(self, block: Any) -> _Block:
-        def cast(layer: Any, rows: slice) -> tuple[Tensor, Tensor | None]:
-            bias = None if layer.bias is None else self._stream(layer.bias[rows]).to(self.dtype)
-            return self._stream(layer.weight[rows]).to(self.dtype), bias
-
-        inner = block.attn.qkv.out_features // 3
-        return _Block(
-            norm1=self._norm(block.norm1),
-            query=cast(block.attn.qkv, slice(inner)),
-            key_value=cast(block.attn.qkv, slice(inner, None)),
-            projection=self._scaled(block.attn.proj.weight, block.ls1).to(self.dtype),
-            norm2=self._norm(block.norm2),
-            expand=cast(block.mlp.fc1, slice(None)),
-            activation=block.mlp.act,
-            contract=self._scaled(block.mlp.fc2.weight, block.ls2).to(self.dtype),
-        )
+def _layer_scale(layer: str) -> str:
+    """The name of the LayerScale after a layer that ends a branch, and otherwise nothing."""
+    ends = (end for end in _BRANCH_ENDS if layer.endswith(end))
+    return next((layer.removesuffix(end) + _BRANCH_ENDS[end] for end in ends), "")
 
 
 def _join(prefix: Tensor, own: Tensor) -> Tensor:

@@ -24,8 +24,7 @@ from benchmarks.contenders import Ceiling, PeftLoRA, Plain, timm_model
 from fsl_wfrm.adapters.architecture import Conventions
 from fsl_wfrm.adapters.backbone import Backbone, load_backbone
 from fsl_wfrm.adapters.hardware import PRECISIONS, choose_device, choose_precision, device_name
-from fsl_wfrm.adapters.vit import UNADAPTED, Encoder
-from fsl_wfrm.fewshot.chunks import Chunking
+from fsl_wfrm.adapters.vit import Encoder
 from fsl_wfrm.fewshot.finetune import Tuner, encode, fine_tune
 from fsl_wfrm.fewshot.memory import parse_size, spare_bytes
 from fsl_wfrm.fewshot.methods import METHODS
@@ -99,14 +98,11 @@ def measure(backbone: Backbone, encoder: Encoder, count: int, options: argparse.
     labels = (torch.arange(count) % way).to(device)
     pixels = torch.randint(256, (count + 10 * way, size, size, 3), dtype=torch.uint8)
 
-    def embed() -> torch.Tensor:
-        return Chunking.plan(encoder, UNADAPTED, limit).map(encoder.embed, pixels[:count])
-
-    tokens = embed()
-    ours = Tuner(encoder, METHODS["wfrm"], tokens, labels, seed=0, max_memory=limit)
+    support = pixels[:count]
+    ours = Tuner(encoder, METHODS["wfrm"], support, labels, seed=0, max_memory=limit)
     contenders = {"ours": ours, "ceiling": Ceiling(device, encoder.dtype)}
     if "ett" in options.against:
-        contenders["ett"] = Tuner(encoder, METHODS["ett"], tokens, labels, 0, ours.chunking)
+        contenders["ett"] = Tuner(encoder, METHODS["ett"], support, labels, 0, ours.chunking)
     notes = []
     for name in [name for name in ("plain", "peft") if name in options.against]:
         if name == "peft" and not find_spec("peft"):
@@ -147,7 +143,7 @@ def measure(backbone: Backbone, encoder: Encoder, count: int, options: argparse.
         return median(turn[name] / turn["ours"] for turn in rounds) if name in times else None
 
     def episode() -> None:
-        fitted = fine_tune(encoder, METHODS["wfrm"], embed(), labels, max_memory=limit)
+        fitted = fine_tune(encoder, METHODS["wfrm"], support, labels, max_memory=limit)
         fitted.logits(encode(encoder, pixels[count:], fitted.adaptation, limit))
 
     quick = 40 * times["ours"] < QUICK_EPISODE_SECONDS and not options.quick

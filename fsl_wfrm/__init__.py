@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fsl_wfrm.dg.evaluate import evaluate_dg
     from fsl_wfrm.fewshot.classifier import FewShotClassifier
     from fsl_wfrm.fewshot.evaluate import evaluate
+    from fsl_wfrm.fewshot.metatrain import metatrain
     from fsl_wfrm.risk import FGSM, PGD, WFRM, wfrm_loss
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "InputError",
     "evaluate",
     "evaluate_dg",
+    "metatrain",
     "wfrm_loss",
 ]
 
@@ -38,6 +40,7 @@ _LAZY = {
     "WFRM": "fsl_wfrm.risk",
     "evaluate": "fsl_wfrm.fewshot.evaluate",
     "evaluate_dg": "fsl_wfrm.dg.evaluate",
+    "metatrain": "fsl_wfrm.fewshot.metatrain",
     "wfrm_loss": "fsl_wfrm.risk",
 }
 

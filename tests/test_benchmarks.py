@@ -25,7 +25,7 @@ IMAGES = torch.randn(8, 3, 48, 48, generator=torch.Generator().manual_seed(0))
 def test_the_plain_loop_takes_the_same_steps_as_ours(tiny_backbone):
     backbone = load_backbone(tiny_backbone)
     encoder = Encoder(backbone, 48)
-    ours = Tuner(encoder, METHODS["wfrm"], encoder.embed(IMAGES), LABELS, seed=0)
+    ours = Tuner(encoder, METHODS["wfrm"], IMAGES, LABELS, seed=0)
     plain = Plain(timm_model(backbone, 48, "cpu"), ours, IMAGES, LABELS)
     for _ in range(5):
         torch.testing.assert_close(ours.step(), plain.step())
@@ -34,7 +34,7 @@ def test_the_plain_loop_takes_the_same_steps_as_ours(tiny_backbone):
 def test_the_count_of_operations_matches_pytorchs():
     backbone = Backbone("tiny", tiny_vit(depth=12, embed_dim=64), Conventions())
     encoder = Encoder(backbone, 48, kernels=Kernels(attention=plain_attention))
-    tuner = Tuner(encoder, METHODS["wfrm"], encoder.embed(IMAGES), LABELS, seed=0)
+    tuner = Tuner(encoder, METHODS["wfrm"], IMAGES, LABELS, seed=0)
     with FlopCounterMode(display=False) as counter:
         encoder.features(tuner.tokens, tuner.adapter()).sum().backward()
     assert 8 * speed.step_flops(encoder, 3) == pytest.approx(counter.get_total_flops(), rel=0.02)

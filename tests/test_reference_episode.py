@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 from fsl_wfrm.adapters.backbone import load_backbone
 from fsl_wfrm.adapters.ett import ETT
 from fsl_wfrm.adapters.vit import Encoder
+from fsl_wfrm.fewshot.choosing import choose_method
 from fsl_wfrm.fewshot.chunks import Chunking
 from fsl_wfrm.fewshot.finetune import encode, fine_tune
-from fsl_wfrm.fewshot.methods import choose_method
 
 PATH = Path(__file__).parent / "data" / "reference_episode.safetensors"
 TENSORS = {k: v.double() if v.is_floating_point() else v for k, v in load_file(PATH).items()}
@@ -59,10 +59,10 @@ def assert_expected(actual, name):
 
 
 def fit(encoder, method, chunking, **options):
-    tokens = encoder.embed(TENSORS["support.images"])
+    images = TENSORS["support.images"]
     chunking = Chunking(*CHUNKINGS[chunking])
     fitted = fine_tune(
-        encoder, method, tokens, TENSORS["support.labels"], chunking=chunking, **options
+        encoder, method, images, TENSORS["support.labels"], chunking=chunking, **options
     )
     return fitted, fitted.logits(encode(encoder, TENSORS["query.images"], fitted.adaptation))
 

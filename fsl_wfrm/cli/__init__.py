@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from fsl_wfrm import __version__
-from fsl_wfrm.cli import benchmark, data, demo, dg, fit, info, predict
+from fsl_wfrm.cli import benchmark, data, demo, dg, fit, info, metatrain, predict
 from fsl_wfrm.cli.terminal import show_messages
 from fsl_wfrm.errors import DivergenceError, InputError
 
@@ -26,6 +26,7 @@ for command in (
     data.episodes,
     benchmark.evaluate,
     benchmark.report,
+    metatrain.metatrain,
     fit.fit,
     predict.predict,
     predict.export,

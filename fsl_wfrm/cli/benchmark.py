@@ -18,7 +18,7 @@ def evaluate(
     stores: Annotated[list[Path], Argument(help="Stores made by `convert`.")],
     out: Annotated[Path, Option(help="The run folder. Scores already in it are kept.")],
     method: Annotated[
-        str, Option(help="Methods to compare, separated by commas.")
+        str, Option(help=f"Methods to compare, separated by commas: {options.METHODS}")
     ] = "protonet,ett,fgsm-f,wfrm",
     episodes: options.Episodes = 600,
     paper: options.Paper = False,
@@ -39,10 +39,10 @@ def evaluate(
         Option(help=f"{options.BACKBONES} [default: dinov2-small; dino-vits16 with --paper]"),
     ] = None,
     image_size: options.ImageSize = 224,
-    steps: options.Steps = None,
-    lr: options.Rate = None,
-    rho: options.Rho = None,
-    alpha: options.Alpha = None,
+    steps: options.StepList = None,
+    lr: options.RateList = None,
+    rho: options.RhoList = None,
+    alpha: options.AlphaList = None,
     device: options.Device = "auto",
     precision: options.Precision = "auto",
     max_memory: options.MaxMemory = None,
@@ -102,8 +102,9 @@ def report(
         Option(help="Add the published figures. [default: yes, but not in json or csv]"),
     ] = None,
     projection: Annotated[
-        str, Option(help="pca or tsne: how a DG run's HTML page draws the target's features.")
-    ] = "pca",
+        str | None,
+        Option(help="pca or tsne: how the HTML page draws features. [default: tsne; pca for dg]"),
+    ] = None,
 ) -> None:
     """Tabulate runs, finished or not."""
     run = load_run(*runs)

@@ -23,7 +23,7 @@ def fit(
     ],
     out: Annotated[Path, Option(help="The model file to write, such as birds.safetensors.")],
     method: Annotated[
-        str, Option(help="auto, protonet, ett, fgsm-f or wfrm. auto fine-tunes if it should help.")
+        str, Option(help=f"auto, which fine-tunes if it should help, or one of: {options.METHODS}")
     ] = "auto",
     validate: Annotated[
         bool, Option("--validate", help="Cross-validate the method too, at five times the cost.")
@@ -75,7 +75,7 @@ def fit(
     with show_progress() as fitter.progress:
         save_model(fitter.fit(), out, embed_backbone=embed_backbone)
     logger.info("Wrote %s.", out)
-    if validate and fitter.method.adapter is not None:
+    if validate and fitter.method_name != "protonet":
         with show_progress() as fitter.progress:
             estimate = fitter.validate()
         print(f"Held-out accuracy of {fitter.method_name}: {estimate or 'unknown'}")

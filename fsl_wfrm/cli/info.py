@@ -12,8 +12,8 @@ from fsl_wfrm.results.tables import aligned
 Facts = list[tuple[str, object]]
 
 
-def info(path: Annotated[Path, Argument(help="A store, a run folder or a model file.")]) -> None:
-    """Describe a store, a run or a model."""
+def info(path: Annotated[Path, Argument(help="A store, run folder, model or backbone.")]) -> None:
+    """Describe a store, a run, a model or a meta-trained backbone."""
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
     from fsl_wfrm.episodes.store import is_hdf5
@@ -23,7 +23,7 @@ def info(path: Annotated[Path, Argument(help="A store, a run folder or a model f
     elif is_hdf5(path) or path.suffix in (".h5", ".hdf5"):
         facts = _store_facts(path)
     else:
-        facts = _model_facts(path)
+        facts = _backbone_facts(path) or _model_facts(path)
     print(aligned([(name, str(value)) for name, value in facts], left=2))
 
 
@@ -57,6 +57,21 @@ def _run_facts(path: Path) -> Facts:
         counts = [f"{name} {len(run.accuracies(dataset, name))}/{n}" for name, n in methods.items()]
         facts.append((dataset, f"{', '.join(counts)} {'seeds' if manifest.is_dg else 'episodes'}"))
     return facts
+
+
+def _backbone_facts(path: Path) -> Facts:
+    from fsl_wfrm.adapters.backbonefile import BackboneFile, is_backbone_file
+
+    if not is_backbone_file(path):
+        return []
+    training = BackboneFile.read(path).training
+    return [
+        ("backbone", path),
+        ("meta-trained on", training["store"]),
+        *((k.replace("_", " "), v) for k, v in training["settings"].items() if v is not None),
+        ("selected after", f"{training['selected']} episodes"),
+        ("validation", f"{dict(training['validations'])[training['selected']]:.2f}%"),
+    ]
 
 
 def _model_facts(path: Path) -> Facts:

@@ -34,10 +34,25 @@ Seed = Annotated[int, Option(help="Fixes everything that is drawn at random.")]
 BACKBONES = "dinov2-small, dino-vits16, a timm ViT, a Hugging Face repository, or a local path."
 Backbone = Annotated[str, Option(help=BACKBONES)]
 ImageSize = Annotated[int, Option(help="Pixels a side; a multiple of the patch size.")]
-Steps = Annotated[int | None, Option(help="Fine-tuning steps. [default: 40]")]
-Rate = Annotated[float | None, Option("--lr", help="Learning rate. [default: 0.001]")]
-Rho = Annotated[float | None, Option(help="Perturbation radius. [default: 10; fgsm-f 0.01]")]
-Alpha = Annotated[float | None, Option(help="Weight of the perturbed loss. [default: 0.5]")]
+METHODS = (
+    "protonet, protonet-euclidean, ett, fgsm-f, wfrm, dipa, ln-tune, lora, linear-probe, pmf. "
+    "Add a perturbation as in lora+wfrm, or a setting as in fgsm-f@rho=0.51."
+)
+_STEPS = "Fine-tuning steps.{} [default: the method's; 40 for wfrm]"
+_RATE = "Learning rate.{} [default: the method's; 0.001 for wfrm]"
+_RHO = "Perturbation radius.{} [default: 10; fgsm-f 0.01]"
+_ALPHA = "Weight of the perturbed loss.{} [default: 0.5]"
+Steps = Annotated[int | None, Option(help=_STEPS.format(""))]
+Rate = Annotated[float | None, Option("--lr", help=_RATE.format(""))]
+Rho = Annotated[float | None, Option(help=_RHO.format(""))]
+Alpha = Annotated[float | None, Option(help=_ALPHA.format(""))]
+
+_SWEEP = " A list with commas is swept."
+_PAPER = " `paper` gives eTT's family the paper's rate for each dataset."
+StepList = Annotated[str | None, Option(metavar="N,...", help=_STEPS.format(_SWEEP))]
+RateList = Annotated[str | None, Option(metavar="X,...", help=_RATE.format(_SWEEP + _PAPER))]
+RhoList = Annotated[str | None, Option(metavar="X,...", help=_RHO.format(_SWEEP))]
+AlphaList = Annotated[str | None, Option(metavar="X,...", help=_ALPHA.format(_SWEEP))]
 
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Precision = Annotated[str, Option(help="auto, fp32 or bf16. auto is bf16 where hardware has it.")]

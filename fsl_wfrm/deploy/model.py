@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fsl_wfrm.adapters.adaptation import Adaptation
 from fsl_wfrm.adapters.backbone import Backbone
 from fsl_wfrm.adapters.hardware import own_modes
 from fsl_wfrm.adapters.readout import Readout
-from fsl_wfrm.adapters.vit import Adaptation, Encoder
+from fsl_wfrm.adapters.vit import Encoder
 from fsl_wfrm.errors import DivergenceError
 
 Label = str | int | float | bool
@@ -77,9 +78,9 @@ class Predictor(BasePredictor):
         batch_size = max(1, _TOKENS_PER_BATCH[encoder.device.type] // encoder.token_count)
         super().__init__(encoder.device, model.image_size, batch_size)
         self.encoder = encoder
-        self.adaptation = model.adaptation.map(lambda tensor: tensor.to(device))
+        self.adaptation = encoder.folded(model.adaptation.map(lambda tensor: tensor.to(device)))
         self.readout = model.readout.to(device)
 
     def forward(self, images: Tensor) -> Tensor:
-        features = self.encoder.features(self.encoder.embed(images), self.adaptation)
+        features = self.encoder.encode(images, self.adaptation)
         return self.readout.logits(features).softmax(dim=1)

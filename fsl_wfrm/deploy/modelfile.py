@@ -9,11 +9,11 @@ from typing import Any, Self
 import safetensors.torch
 from torch import Tensor
 
+from fsl_wfrm.adapters.adaptation import Adaptation
 from fsl_wfrm.adapters.architecture import Conventions, build_vit
 from fsl_wfrm.adapters.backbone import Backbone, load_backbone
 from fsl_wfrm.adapters.extractors import Extractor
-from fsl_wfrm.adapters.readout import Readout
-from fsl_wfrm.adapters.vit import Adaptation
+from fsl_wfrm.adapters.readout import CosineReadout, LinearReadout, Readout
 from fsl_wfrm.atomic import replacing
 from fsl_wfrm.deploy.model import Model
 from fsl_wfrm.deploy.network import NetworkModel
@@ -21,9 +21,9 @@ from fsl_wfrm.errors import InputError, first_line, require_format
 from fsl_wfrm.plain import StrPath
 
 FORMAT = "fsl-wfrm-model"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # A file carries the oldest version that can hold it, so that earlier releases open what they can.
-_FEW_SHOT_VERSION, _NETWORK_VERSION = 1, 2
+_ETT_VERSION, _NETWORK_VERSION, _EDITS_VERSION = 1, 2, 3
 
 
 def is_model_file(path: Path) -> bool:
@@ -52,21 +52,27 @@ def require_replaceable(path: Path) -> None:
 
 
 def save_model(model: Model, path: Path, *, embed_backbone: bool = False) -> None:
-    backbone, readout = model.backbone, model.readout
-    tensors = {f"adaptation.{name}": value for name, value in model.adaptation.tensors().items()}
-    tensors["readout.prototypes"] = readout.prototypes
-    if readout.projection is not None:
-        tensors["readout.projection"] = readout.projection
+    backbone, adaptation, readout = model.backbone, model.adaptation, model.readout
+    if type(readout) not in (CosineReadout, LinearReadout):
+        raise InputError(
+            f"A model file cannot hold a {type(readout).__name__}. Export the model instead, or "
+            "have its head give a CosineReadout or a LinearReadout."
+        )
+    tensors = {f"adaptation.{name}": value for name, value in adaptation.tensors().items()}
+    tensors |= {f"readout.{name}": value for name, value in readout.tensors().items()}
     if embed_backbone:
         tensors |= {f"backbone.{key}": value for key, value in backbone.model.state_dict().items()}
     description = {
         "classes": model.classes,
         "preprocessing": model.preprocessing(),
         "backbone": _describe_vit(backbone, embed_backbone),
-        "logit_scale": readout.scale,
+        "logit_scale": float(readout.scale) if isinstance(readout, CosineReadout) else None,
         "training": model.training,
     }
-    _write(path, _FEW_SHOT_VERSION, json.dumps(description), tensors)
+    version = _ETT_VERSION
+    if adaptation.edits or adaptation.class_tokens > 1 or isinstance(readout, LinearReadout):
+        version, description["class_tokens"] = _EDITS_VERSION, int(adaptation.class_tokens)
+    _write(path, version, json.dumps(description), tensors)
 
 
 def save_network(model: NetworkModel, path: Path) -> None:
@@ -193,14 +199,19 @@ class ModelFile:
         """The model, on its own backbone. `backbone` says where that is now, if it has moved."""
         if self.is_network:
             raise InputError(f"{self.path} was made by `dg`, not `fit`. DGModel loads it.")
-        readout = self.group("readout")
+        tensors, scale = self.group("readout"), self.description["logit_scale"]
+        readout: Readout
+        if scale is None:
+            readout = LinearReadout(tensors["weight"], tensors["bias"])
+        else:
+            readout = CosineReadout(tensors["prototypes"], tensors.get("projection"), scale)
         return Model(
             backbone=self._backbone(backbone),
             image_size=self.description["preprocessing"]["image_size"],
-            adaptation=Adaptation(**self.group("adaptation")),
-            readout=Readout(
-                readout["prototypes"], readout.get("projection"), self.description["logit_scale"]
+            adaptation=Adaptation.of(
+                self.group("adaptation"), self.description.get("class_tokens", 1)
             ),
+            readout=readout,
             classes=tuple(self.description["classes"]),
             training=self.description["training"],
         )

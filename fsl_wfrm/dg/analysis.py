@@ -9,16 +9,17 @@ from torch import Tensor
 
 from fsl_wfrm.dg.trainer import Trained
 from fsl_wfrm.episodes.domains.domain import generator
+from fsl_wfrm.results.features import principal_components, rounded
 
 _POINTS = 100
-_IMAGES, _COMPONENTS = 500, 32
+_IMAGES = 500
 
 
 def curves(trained: Trained, steps: range) -> dict[str, Any]:
     """The history's means over up to 100 stretches, each placed at its last step."""
     stretches = trained.history.tensor_split(min(_POINTS, len(steps)))
     means = torch.stack([stretch.mean(dim=0) for stretch in stretches])
-    clean, perturbed, norm = _rounded(means.T.numpy(), 5)
+    clean, perturbed, norm = rounded(means.T.numpy(), 5)
     return {
         "step": (steps.start + np.cumsum([len(stretch) for stretch in stretches])).tolist(),
         "clean_loss": clean,
@@ -29,14 +30,6 @@ def curves(trained: Trained, steps: range) -> dict[str, Any]:
     }
 
 
-def principal_components(features: Tensor, labels: Tensor) -> dict[str, Any]:
-    """Of a sample of the features. The first two are PCA's plot, and t-SNE starts from them all."""
+def sampled_components(features: Tensor, labels: Tensor) -> dict[str, Any]:
     rows = np.sort(generator("features").permutation(len(labels))[:_IMAGES])
-    sample = features.cpu().double().numpy()[rows]
-    left, spread, _ = np.linalg.svd(sample - sample.mean(axis=0), full_matrices=False)
-    components = (left * spread)[:, :_COMPONENTS]
-    return {"labels": labels.numpy()[rows].tolist(), "components": _rounded(components, 3)}
-
-
-def _rounded(rows: np.ndarray, digits: int) -> list[list[float]]:
-    return [[float(f"{value:.{digits}g}") for value in row] for row in rows]
+    return principal_components(features.cpu().numpy()[rows], labels.numpy()[rows].tolist())

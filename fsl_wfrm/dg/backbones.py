@@ -5,13 +5,13 @@ from pathlib import Path
 
 import torch
 
+from fsl_wfrm.adapters.embedding import MAX_IMAGE_SIZE
 from fsl_wfrm.adapters.extractors import Extractor
 from fsl_wfrm.adapters.pretrained import load_extractor
-from fsl_wfrm.adapters.vit import MAX_IMAGE_SIZE
 from fsl_wfrm.deploy.modelfile import ModelFile, is_model_file
-from fsl_wfrm.dg.flags import Names, names
 from fsl_wfrm.dg.recipes import Recipe
 from fsl_wfrm.errors import InputError, require_integer
+from fsl_wfrm.lists import Names, names
 from fsl_wfrm.plain import StrPath
 
 

@@ -19,7 +19,7 @@ from fsl_wfrm.adapters.hardware import (
 from fsl_wfrm.adapters.pretrained import RANDOM
 from fsl_wfrm.dg.algorithms import ALGORITHMS
 from fsl_wfrm.dg.backbones import choose_extractor
-from fsl_wfrm.dg.flags import Names, Numbers, Options, names, numbers, read_options
+from fsl_wfrm.dg.flags import Options, read_options
 from fsl_wfrm.dg.jobs import Worker
 from fsl_wfrm.dg.methods import PERTURBATIONS, Family
 from fsl_wfrm.dg.network import tune_only
@@ -39,6 +39,7 @@ from fsl_wfrm.errors import (
     require_choice,
     require_integer,
 )
+from fsl_wfrm.lists import Names, Numbers, names, numbers
 from fsl_wfrm.plain import StrPath, as_json
 from fsl_wfrm.progress import Meter, OnProgress, ignore_progress
 from fsl_wfrm.results.domains import DomainRun

@@ -1,4 +1,4 @@
-"""Reading settings that may be lists, given as text or as Python values."""
+"""Reading the algorithms' own options, given as text or as Python values."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
@@ -6,35 +6,9 @@ from typing import Any
 
 from fsl_wfrm.dg.algorithms.base import Algorithm
 from fsl_wfrm.errors import InputError, require_between, require_integer
+from fsl_wfrm.lists import as_list, numbers
 
-Names = str | Iterable[str]
-Numbers = float | str | Iterable[float]
 Options = str | Mapping[str, Any]
-
-
-def as_list(value: Any) -> list[Any]:
-    if isinstance(value, str):
-        return [item.strip() for item in value.split(",") if item.strip()]
-    return list(value) if isinstance(value, Iterable) else [value]
-
-
-def names(flag: str, value: Names) -> list[str]:
-    if not (found := list(dict.fromkeys(map(str, as_list(value))))):
-        raise InputError(f"{flag} is empty. Give at least one name.")
-    return found
-
-
-def numbers(flag: str, value: Numbers) -> list[float]:
-    """Distinct and in order, so that the order they were given in changes nothing."""
-    try:
-        found = sorted({float(item) for item in as_list(value)})
-    except (TypeError, ValueError):
-        found = []
-    if not found:
-        raise InputError(f'{flag} must be a number, or several with commas, not "{value}".')
-    for number in found:
-        require_between(flag, number, 0)
-    return found
 
 
 def read_options(options: Options, algorithms: Iterable[Algorithm]) -> dict[str, list[Any]]:

@@ -13,9 +13,8 @@ from fsl_wfrm.deploy.modelfile import save_network
 from fsl_wfrm.deploy.network import NetworkModel
 from fsl_wfrm.dg.algorithms.erm import ERM
 from fsl_wfrm.dg.algorithms.pretrained import Pretrained
-from fsl_wfrm.dg.analysis import curves, principal_components
+from fsl_wfrm.dg.analysis import curves, sampled_components
 from fsl_wfrm.dg.batches import Split
-from fsl_wfrm.dg.checkpoints import Checkpoint
 from fsl_wfrm.dg.heterogeneous import CLASSIFIERS
 from fsl_wfrm.dg.methods import Values
 from fsl_wfrm.dg.network import Network
@@ -35,6 +34,7 @@ from fsl_wfrm.progress import Meter
 from fsl_wfrm.results.domains import model_path, row_name
 from fsl_wfrm.results.log import Trial, read_trials
 from fsl_wfrm.results.recorder import Recorder
+from fsl_wfrm.resume import Checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -131,7 +131,7 @@ class Worker:
                     total=len(labels),
                     seconds=round(trained.seconds, 2) if trained else 0.0,
                     curves=curves(trained, training.steps) if trained else None,
-                    features=None if job.index else principal_components(features, labels),
+                    features=None if job.index else sampled_components(features, labels),
                 )
                 model = self._model(job, shared, rule, network.state_dict())
                 for suffix, correct in _hits(job, rule, network, target, features).items():

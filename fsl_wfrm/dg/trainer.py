@@ -18,12 +18,12 @@ from fsl_wfrm.adapters.hardware import own_random_stream
 from fsl_wfrm.dg.algorithms.base import Learner, Setup
 from fsl_wfrm.dg.augment import AUGMENTATIONS
 from fsl_wfrm.dg.batches import Batch, Batches, Split
-from fsl_wfrm.dg.checkpoints import Checkpoint
 from fsl_wfrm.dg.methods import Method
 from fsl_wfrm.dg.network import Network, tune_only
 from fsl_wfrm.dg.scoring import accuracy_on
 from fsl_wfrm.episodes.domains.domain import generator
 from fsl_wfrm.errors import DivergenceError
+from fsl_wfrm.resume import Checkpoint
 
 State = dict[str, Tensor]
 

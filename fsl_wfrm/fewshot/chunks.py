@@ -8,7 +8,8 @@ from typing import Self, TypeVar
 import torch
 from torch import Tensor
 
-from fsl_wfrm.adapters.vit import Adaptation, Encoder
+from fsl_wfrm.adapters.adaptation import Adaptation
+from fsl_wfrm.adapters.vit import Encoder
 from fsl_wfrm.errors import InputError
 from fsl_wfrm.fewshot.memory import is_out_of_memory, spare_bytes
 
@@ -20,6 +21,8 @@ _CPU_TOKENS_PER_THREAD = 768
 _GPU_TOKENS = 2**17
 # Gradients, optimiser state and library workspaces that a step allocates beside its activations.
 _RESERVE = 150 * 10**6
+# Of each weight that an adapter edits: two gradients, Adam's two moments, and its prepared form.
+_COPIES = 5
 # The share of spare memory that activations may fill. In glibc's heap, the holes that temporaries
 # leave between them take nearly as much again, and a CPU that runs out is killed without warning.
 _FILL = {"cpu": 0.4, "cuda": 0.75}
@@ -36,6 +39,7 @@ class Chunking:
     def plan(cls, encoder: Encoder, adaptation: Adaptation, max_memory: int | None = None) -> Self:
         """The fastest chunking that fits in the memory that is spare now."""
         spare = spare_bytes(encoder.device, max_memory)
+        spare -= _COPIES * sum(t.nbytes for t in encoder.folded(adaptation).edits.values())
         per_image, fill = encoder.graph_bytes(adaptation), _FILL[encoder.device.type]
         fits = int((spare - _RESERVE) * fill / per_image)
         if fits < 1 and max_memory is not None:
@@ -111,3 +115,18 @@ class Chunking:
         for chunk, part, gradient in zip(chunks, parts, self.split(features.grad), strict=True):
             (part if part.requires_grad else encode(chunk)).backward(gradient)
         return loss.detach()
+
+    def backpropagate_through(
+        self,
+        emitted: Adaptation,
+        encode: Callable[[Tensor, Adaptation], Tensor],
+        loss_fn: Callable[[Tensor], Tensor],
+        rows: Tensor,
+    ) -> Tensor:
+        """As `backpropagate`, but through the adapter that `emitted` comes from only once."""
+        copies = emitted.map(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad))
+        loss = self.backpropagate(lambda chunk: encode(chunk, copies), loss_fn, rows)
+        pairs = zip(emitted.tensors().values(), copies.tensors().values(), strict=True)
+        used = [(tensor, copy.grad) for tensor, copy in pairs if copy.grad is not None]
+        torch.autograd.backward([tensor for tensor, _ in used], [grad for _, grad in used])
+        return loss

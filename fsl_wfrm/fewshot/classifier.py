@@ -20,6 +20,7 @@ from fsl_wfrm.episodes.pixels import as_images
 from fsl_wfrm.episodes.support import report_unreadable
 from fsl_wfrm.errors import InputError, first_line
 from fsl_wfrm.fewshot.fitting import FitSettings, Fitter
+from fsl_wfrm.fewshot.methods import Method
 from fsl_wfrm.fewshot.supportset import SupportSet
 from fsl_wfrm.plain import StrPath
 
@@ -34,12 +35,13 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     Attributes:
         classes_: The sorted labels, in the order of `predict_proba`'s columns.
-        method_: The method that was fitted, which "auto" chose if it was asked to.
+        method_: The method that was fitted, which "auto" chose if it was asked to. It is
+            "custom" for a `Method` of your own.
     """
 
     def __init__(
         self,
-        method: str = "auto",
+        method: str | Method = "auto",
         *,
         backbone: StrPath = "dinov2-small",
         image_size: int = 224,

@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +21,11 @@ from fsl_wfrm.episodes.sampling import default_image_sampling
 from fsl_wfrm.episodes.spec import split_name
 from fsl_wfrm.errors import InputError
 from fsl_wfrm.fewshot import paper as preset
+from fsl_wfrm.fewshot.choosing import PAPER, Methods, choose_rows
 from fsl_wfrm.fewshot.memory import parse_size
-from fsl_wfrm.fewshot.methods import Method, choose_method
+from fsl_wfrm.fewshot.methods import Method
 from fsl_wfrm.fewshot.scoring import Scorer, Task, count_passes
+from fsl_wfrm.lists import Numbers
 from fsl_wfrm.plain import StrPath
 from fsl_wfrm.progress import Meter, OnProgress, ignore_progress
 from fsl_wfrm.results import Run, load_run
@@ -38,7 +39,7 @@ logger = logging.getLogger(__name__)
 
 def evaluate(
     stores: StrPath | Sequence[StrPath],
-    methods: str | Sequence[str] = ("protonet", "ett", "fgsm-f", "wfrm"),
+    methods: Methods = ("protonet", "ett", "fgsm-f", "wfrm"),
     episodes: int = 600,
     out: StrPath | None = None,
     *,
@@ -55,10 +56,10 @@ def evaluate(
     shard: str | None = None,
     backbone: StrPath | None = None,
     image_size: int = 224,
-    steps: int | None = None,
-    lr: float | None = None,
-    rho: float | None = None,
-    alpha: float | None = None,
+    steps: Numbers | None = None,
+    lr: Numbers | None = None,
+    rho: Numbers | None = None,
+    alpha: Numbers | None = None,
     device: str = "auto",
     precision: str = "auto",
     max_memory: str | int | None = None,
@@ -71,9 +72,8 @@ def evaluate(
     The other arguments are the flags of `fsl-wfrm evaluate`. Unlike that command, this ignores
     torchrun's ranks: it does every episode unless given a `shard`.
     """
-    names = methods.split(",") if isinstance(methods, str) else methods
-    choose = partial(choose_method, steps=steps, lr=lr, rho=rho, alpha=alpha)
-    chosen = {name: choose(name) for name in map(str.strip, names)}
+    lr = PAPER if paper and lr is None else lr
+    chosen = choose_rows(methods, steps=steps, lr=lr, rho=rho, alpha=alpha)
     paths = [stores] if isinstance(stores, str | os.PathLike) else list(stores)
     if not paths or not chosen:
         raise InputError("Give at least one store and one method.")
@@ -91,7 +91,6 @@ def evaluate(
         "disjoint": disjoint,
         "seed": seed,
     }
-    paper_rates = paper and lr is None
 
     with ExitStack() as stack:
         stack.enter_context(own_modes(hardware))
@@ -112,9 +111,7 @@ def evaluate(
         manifest = Manifest.of(
             settings=settings,
             datasets={store.name: _describe_data(store) for store in opened},
-            methods={
-                name: _describe_method(method, paper_rates) for name, method in chosen.items()
-            },
+            methods={name: choice.describe() for name, choice in chosen.items()},
             planned={name: dict.fromkeys(chosen, count) for name, count in counts.items()},
             launches=[_describe_launch(opened, weights, encoder, own)],
         )
@@ -122,10 +119,9 @@ def evaluate(
         done = recorder.done if recorder else set()
         work = []
         for name, sampler in samplers.items():
-            if paper_rates:
-                rate = preset.rate(name)
-                chosen = {method: choose(method, lr=rate) for method in chosen}
-            work.append(_remaining_tasks(name, sampler, chosen, own.indices(counts[name]), done))
+            rate = preset.rate(name) if any(c.has_paper_rate for c in chosen.values()) else None
+            rows = {row: choice.at(rate) for row, choice in chosen.items()}
+            work.append(_remaining_tasks(name, sampler, rows, own.indices(counts[name]), done))
         logger.info(
             "%s at %d pixels, in %s on %s. %d scores to make%s.",
             *(weights.name, image_size, precision, device_name(hardware)),
@@ -185,13 +181,6 @@ def _describe_data(store: Store) -> dict[str, Any]:
         "partial": spec.partial,
         "caveats": spec.caveats,
     }
-
-
-def _describe_method(method: Method, paper_rates: bool) -> dict[str, Any]:
-    description = method.describe()
-    if paper_rates and method.adapter is not None:
-        description["schedule"]["lr"] = "paper"
-    return description
 
 
 def _describe_launch(

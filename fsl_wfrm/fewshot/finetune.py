@@ -1,16 +1,24 @@
 """The one fine-tuning loop."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from fsl_wfrm.adapters.adaptation import UNADAPTED, Adaptation
+from fsl_wfrm.adapters.adapter import Setup
+from fsl_wfrm.adapters.embedding import edits_embedding
 from fsl_wfrm.adapters.readout import Readout
-from fsl_wfrm.adapters.vit import UNADAPTED, Adaptation, Encoder
-from fsl_wfrm.errors import DivergenceError
+from fsl_wfrm.adapters.vit import Encoder
+from fsl_wfrm.errors import DivergenceError, InputError
+from fsl_wfrm.fewshot import graphs
 from fsl_wfrm.fewshot.chunks import Chunking
+from fsl_wfrm.fewshot.heads import HeadState
 from fsl_wfrm.fewshot.methods import Method
+from fsl_wfrm.fewshot.views import DRAWS
+from fsl_wfrm.risk import wfrm_loss
 
 
 @dataclass(frozen=True)
@@ -31,45 +39,104 @@ class Fitted:
         return logits
 
 
-class Tuner:
-    """One episode's adapter, head and optimiser. `step` never waits for the device."""
+class HeadTuner:
+    """One episode's head and optimiser. Both start at the first sight of the features."""
+
+    def __init__(self, method: Method, labels: Tensor, seed: int) -> None:
+        self.method = method
+        self.labels = labels.clone()  # Autograd refuses inference tensors.
+        self.generator = torch.Generator().manual_seed(seed)
+        self.adapter_parameters: list[torch.nn.Parameter] = []
+        self.head: HeadState | None = None
+        self._optimiser: torch.optim.Optimizer | None = None
+
+    def loss(self, support: Tensor, views: Tensor | None = None) -> Tensor:
+        """Of the support's features, or of its `views` against them."""
+        head, labels, perturbation = self._started(support), self.labels, self.method.perturbation
+        scored = support if views is None else views
+        if perturbation is None:
+            return head.loss(scored, labels, support)
+        # ε follows the gradient by every path, prototypes included. The perturbed features are
+        # then scored against the clean prototypes, which keep their gradient.
+        return wfrm_loss(
+            lambda h: head.loss(h, labels, h if views is None else support),
+            scored,
+            perturbation=perturbation,
+            perturbed_loss_fn=lambda perturbed: head.loss(perturbed, labels, support),
+        )
+
+    def zero_grad(self) -> None:
+        for parameter in (*self.adapter_parameters, *(self.head.parameters() if self.head else ())):
+            parameter.grad = None
+
+    def update(self) -> None:
+        assert self.head is not None
+        self._optimiser = self._optimiser or self.method.schedule.start(
+            self.head.parameters(), self.adapter_parameters, self.labels.is_cuda
+        )
+        self._optimiser.step()
+
+    @torch.no_grad()
+    def readout(self, support: Tensor) -> Readout:
+        return self._started(support).readout(support).to(support.device)
+
+    def _started(self, support: Tensor) -> HeadState:
+        if self.head is None:
+            head = self.method.head.start(support.detach(), self.labels, self.generator)
+            self.head = head.to(support.device, support.dtype)
+        return self.head
+
+
+class Tuner(HeadTuner):
+    """Tunes an adapter too. After the first, `step` never waits for the device."""
 
     def __init__(
         self,
         encoder: Encoder,
         method: Method,
-        tokens: Tensor,
+        images: Tensor,
         labels: Tensor,
         seed: int,
         chunking: Chunking | None = None,
         max_memory: int | None = None,
     ) -> None:
-        adapter, schedule = method.adapter, method.schedule
+        super().__init__(method, labels.to(encoder.device), seed)
+        adapter, views = method.adapter, method.views
         assert adapter is not None
-        self.encoder, self.method, self.tokens = encoder, method, tokens
-        labels = labels.to(encoder.device, copy=True)  # Autograd refuses inference tensors.
-        start = chunking or Chunking.plan(encoder, UNADAPTED, max_memory)
-        self.adapter = start.attempt(
+        self.encoder, self.images = encoder, images.to(encoder.device)
+        frozen = chunking or Chunking.plan(encoder, UNADAPTED, max_memory)
+        self.adapter = frozen.attempt(
             lambda: adapter.start(
-                encoder, start.split(tokens), labels, torch.Generator().manual_seed(seed)
+                Setup(
+                    encoder,
+                    frozen.split(self.images),
+                    self.labels,
+                    self.generator.manual_seed(seed),
+                )
             )
-        )
-        self.head = method.head.start(encoder.width, labels, encoder.stream_dtype)
-        self.chunking = chunking or Chunking.plan(encoder, self.adapter(), max_memory)
-        self.chunking.held = min(self.chunking.held, len(tokens))
-        self.chunking.size = min(self.chunking.size, len(tokens))
-        self.optimiser = torch.optim.AdamW(
-            [
-                {"params": list(self.head.parameters()), "lr": schedule.lr, "weight_decay": 0.0},
-                {
-                    "params": list(self.adapter.parameters()),
-                    "lr": schedule.lr * schedule.adapter_lr_ratio,
-                    "weight_decay": schedule.adapter_weight_decay,
-                },
-            ],
-            eps=schedule.eps,
-            fused=True,
-        )
+        ).to(encoder.device, encoder.stream_dtype)
+        self.adapter_parameters = list(self.adapter.parameters())
+        with torch.no_grad():
+            encoder.check(adaptation := self.adapter())
+            # Whatever is the same at every step is computed once.
+            self.tokens, self.first_block = None, 0
+            if views is None and not edits_embedding(adaptation.edits):
+                first = self.first_block = encoder.untouched_blocks(adaptation)
+                self.tokens = frozen.map(
+                    lambda chunk: encoder.advance(encoder.embed(chunk), first), self.images
+                )
+            self.chunking = chunking or Chunking.plan(encoder, adaptation, max_memory)
+
+        count = len(self.images)
+        self.rows = torch.arange(count, device=encoder.device)
+        if views is not None:
+            draws = torch.rand(method.schedule.steps, count, DRAWS, generator=self.generator)
+            self._draws = (2 * draws - 1).to(encoder.device, encoder.stream_dtype)
+            if views.clean_prototypes:  # Negative rows are the originals.
+                self.rows = torch.arange(-count, count, device=encoder.device)
+        self.has_room = self.chunking.held >= 3 * len(self.rows)
+        self.chunking.held = min(self.chunking.held, len(self.rows))
+        self.chunking.size = min(self.chunking.size, len(self.rows))
 
     def step(self) -> Tensor:
         """Update the parameters once, and return the loss from before the update."""
@@ -78,68 +145,90 @@ class Tuner:
         if penalty is not None:
             penalty.backward()
             loss = loss + penalty.detach()
-        self.optimiser.step()
+        self.update()
+        if self.method.views is not None:
+            self._draws.copy_(self._draws.roll(-1, dims=0))
         return loss
 
     @torch.no_grad()
-    def fitted(self, losses: tuple[float, ...]) -> Fitted:
+    def fitted(self, losses: tuple[float, ...], final: Encoder) -> Fitted:
         adaptation = self.adapter().map(lambda tensor: tensor.detach().clone())
-        features = self.chunking.map(lambda t: self.encoder.features(t, adaptation), self.tokens)
-        return Fitted(adaptation, self.head.readout(features), losses)
+        folded = final.folded(adaptation)
+        features = self.chunking.map(lambda chunk: final.encode(chunk, folded), self.images)
+        return Fitted(adaptation, self.readout(features), losses)
 
     def _support_gradients(self) -> Tensor:
-        self.optimiser.zero_grad()
-        # The adapter runs once a step: chunks add their gradients to copies of its outputs.
-        emitted = self.adapter()
-        copies = emitted.map(lambda tensor: tensor.detach().requires_grad_())
-        loss = self.chunking.backpropagate(
-            lambda tokens: self.encoder.features(tokens, copies),
-            lambda features: self.head.loss(features, self.method.perturbation),
-            self.tokens,
+        self.zero_grad()
+        count, views = len(self.images), self.method.views
+        return self.chunking.backpropagate_through(
+            self.encoder.folded(self.adapter()),
+            self._encode,
+            lambda h: self.loss(*h.split(count) if views and views.clean_prototypes else (h,)),
+            self.rows if self.tokens is None else self.tokens,
         )
-        gradients = [copy.grad for copy in copies.tensors().values()]
-        torch.autograd.backward(list(emitted.tensors().values()), gradients)
-        return loss
+
+    def _encode(self, rows: Tensor, adaptation: Adaptation) -> Tensor:
+        encoder, views = self.encoder, self.method.views
+        if self.tokens is not None:
+            return encoder.features(rows, adaptation, self.first_block)
+        pixels = encoder.embedding.normalise(self.images[rows])
+        if views is not None:
+            changed = views.apply(pixels, self._draws[0, rows])
+            pixels = pixels.where((rows < 0)[:, None, None, None], changed)
+        return encoder.encode(pixels, adaptation)
 
 
 def fine_tune(
     encoder: Encoder,
     method: Method,
-    tokens: Tensor,
+    images: Tensor,
     labels: Tensor,
     *,
     seed: int = 0,
     chunking: Chunking | None = None,
     max_memory: int | None = None,
+    final: Encoder | None = None,
     on_step: Callable[[], None] = lambda: None,
 ) -> Fitted:
-    """Fit `method` to a support set's [B, T, D] tokens and its labels, which run from 0 up."""
+    """Fit `method` to a support set's images and its labels, which run from 0 up.
+
+    `final` makes the readout's features, if they are wanted in another precision.
+    """
+    final = final or encoder
     if method.adapter is None:
-        chunking = chunking or Chunking.plan(encoder, UNADAPTED, max_memory)
-        return fit_frozen(method, chunking.map(encoder.features, tokens), labels)
+        chunking = chunking or Chunking.plan(final, UNADAPTED, max_memory)
+        return fit_frozen(method, chunking.map(final.encode, images), labels, seed, on_step)
 
     # Whatever mode the caller is in, the loop needs gradients and chooses its own precision.
     with torch.enable_grad(), torch.autocast(encoder.device.type, enabled=False):
-        tuner = Tuner(encoder, method, tokens, labels, seed, chunking, max_memory)
-        losses = tokens.new_zeros(method.schedule.steps)
-        for step in range(method.schedule.steps):
-            losses[step] = tuner.step()
-            # Looking is free on a CPU. On a GPU it would stall the queue, so we look at the end.
-            if losses.is_cpu and not losses[step].isfinite():
-                break
-            on_step()
-        if not losses.isfinite().all():
-            step = int((~losses.isfinite()).nonzero()[0])
-            raise DivergenceError(
-                f"The loss is not finite at step {step + 1}. Lower --lr or --rho."
-            )
-        return tuner.fitted(tuple(losses.tolist()))
+        tuner = Tuner(encoder, method, images, labels, seed, chunking, max_memory)
+        with _quickest_step(tuner) as step:
+            losses = _take_steps(step, method.schedule.steps, on_step)
+        return tuner.fitted(losses, final)
 
 
-def fit_frozen(method: Method, features: Tensor, labels: Tensor) -> Fitted:
+def fit_frozen(
+    method: Method,
+    features: Tensor,
+    labels: Tensor,
+    seed: int = 0,
+    on_step: Callable[[], None] = lambda: None,
+) -> Fitted:
     """Fit a method that has no adapter to a support set's [B, D] unadapted features."""
-    head = method.head.start(features.shape[1], labels.to(features.device), features.dtype)
-    return Fitted(UNADAPTED, head.readout(features))
+    tuner, support = HeadTuner(method, labels.to(features.device), seed), features.clone()
+
+    def step() -> Tensor:
+        tuner.zero_grad()
+        loss = tuner.loss(support)
+        if not loss.requires_grad:
+            raise InputError("This method has nothing to learn. Give it an adapter, or no steps.")
+        loss.backward()
+        tuner.update()
+        return loss.detach()
+
+    with torch.enable_grad():
+        losses = _take_steps(step, method.schedule.steps, on_step)
+    return Fitted(UNADAPTED, tuner.readout(support), losses)
 
 
 def encode(
@@ -149,5 +238,37 @@ def encode(
     max_memory: int | None = None,
 ) -> Tensor:
     """[B, D] features of images that are needed only once, such as queries."""
-    chunking = Chunking.plan(encoder, adaptation, max_memory)
-    return chunking.map(lambda chunk: encoder.features(encoder.embed(chunk), adaptation), images)
+    folded = encoder.folded(adaptation)
+    chunking = Chunking.plan(encoder, folded, max_memory)
+    return chunking.map(lambda chunk: encoder.encode(chunk, folded), images)
+
+
+def _take_steps(
+    step: Callable[[], Tensor], count: int, on_step: Callable[[], None]
+) -> tuple[float, ...]:
+    losses = []
+    for _ in range(count):
+        losses.append(step().clone())
+        # Looking is free on a CPU. On a GPU it would stall the queue, so we look at the end.
+        if losses[-1].is_cpu and not losses[-1].isfinite():
+            break
+        on_step()
+    history = torch.stack(losses) if losses else torch.empty(0)
+    if not history.isfinite().all():
+        first = int((~history.isfinite()).nonzero()[0])
+        raise DivergenceError(f"The loss is not finite at step {first + 1}. Lower --lr or --rho.")
+    return tuple(history.tolist())
+
+
+def _quickest_step(tuner: Tuner) -> AbstractContextManager[Callable[[], Tensor]]:
+    encoder, parts = tuner.encoder, filter(None, tuner.method.parts().values())
+    if (
+        encoder.device.type == "cuda"
+        and tuner.has_room
+        and tuner.method.schedule.steps >= graphs.MIN_STEPS
+        and len(tuner.rows) * encoder.token_count <= graphs.MAX_TOKENS
+        # A replay would skip whatever a user's own part does in Python.
+        and all(type(part).__module__.startswith("fsl_wfrm.") for part in parts)
+    ):
+        return graphs.replaying(encoder, tuner.step)
+    return nullcontext(tuner.step)

@@ -1,35 +1,39 @@
 """From a user's support set to a model, by the loop that `evaluate` uses."""
 
 import os
-from dataclasses import asdict, dataclass, replace
+import re
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from fsl_wfrm.adapters.backbone import load_backbone
+from fsl_wfrm.adapters.embedding import MAX_IMAGE_SIZE
 from fsl_wfrm.adapters.hardware import PRECISIONS, choose_device, choose_precision, own_modes
-from fsl_wfrm.adapters.vit import MAX_IMAGE_SIZE, UNADAPTED, Encoder
+from fsl_wfrm.adapters.vit import Encoder
 from fsl_wfrm.deploy.model import Model
 from fsl_wfrm.errors import require_choice, require_integer
-from fsl_wfrm.fewshot.chunks import Chunking
+from fsl_wfrm.fewshot.choosing import choose_method
 from fsl_wfrm.fewshot.finetune import Fitted, encode, fine_tune, fit_frozen
 from fsl_wfrm.fewshot.memory import parse_size
-from fsl_wfrm.fewshot.methods import METHODS, Method, choose_method
+from fsl_wfrm.fewshot.methods import METHODS, Method
 from fsl_wfrm.fewshot.review import Estimate, distinct_rows, review
 from fsl_wfrm.fewshot.supportset import SupportSet
 from fsl_wfrm.plain import as_json
 from fsl_wfrm.progress import Meter, OnProgress, ignore_progress
+from fsl_wfrm.results.names import SETTINGS
 from fsl_wfrm.version import __version__
 
 FOLDS = 5
+CUSTOM = "custom"
 
 
 @dataclass(frozen=True)
 class FitSettings:
     """The flags of `fit`, checked before any image is read."""
 
-    method: str
+    method: str | Method
     backbone: str | os.PathLike[str]
     image_size: int
     steps: int | None
@@ -42,15 +46,16 @@ class FitSettings:
     max_memory: str | int | None
 
     def __post_init__(self) -> None:
-        require_choice("method", self.method, ["auto", *METHODS])
-        self.configured("wfrm")
+        if not isinstance(self.method, Method):
+            require_choice("method", re.split("[+@]", str(self.method))[0], ["auto", *METHODS])
+        self.configured("wfrm" if self.method == "auto" else self.method)
         require_integer("--image-size", self.image_size, 1, MAX_IMAGE_SIZE)
         require_integer("--seed", self.seed, 0, 2**63 - 1)
         require_choice("precision", self.precision, ["auto", *PRECISIONS])
         choose_device(self.device)
         parse_size(self.max_memory)
 
-    def configured(self, name: str) -> Method:
+    def configured(self, name: str | Method) -> Method:
         return choose_method(name, steps=self.steps, lr=self.lr, rho=self.rho, alpha=self.alpha)
 
 
@@ -77,12 +82,13 @@ class Fitter:
                 meter.advance(len(batch))
         self._frozen = torch.cat(parts)
         self.review = review(support, self._frozen)
-        self.method_name = self.review.choice[0] if settings.method == "auto" else settings.method
-        self.method = settings.configured(self.method_name)
+        chosen = self.review.choice[0] if settings.method == "auto" else settings.method
+        self.method_name = CUSTOM if isinstance(chosen, Method) else chosen
+        self.method = settings.configured(chosen)
 
     def validate(self) -> Estimate | None:
         """Cross-validate the method. Returns None if no class has an image to spare."""
-        if self.method.adapter is None:
+        if self.method == METHODS["protonet"]:
             return self.review.frozen
         support, folds = self.support, self._folds()
         passes = sum(int(seen.sum()) for seen, _ in folds) * self.method.schedule.steps
@@ -91,7 +97,7 @@ class Fitter:
             for seen, held_out in folds:
                 # A class whose only image is a copy of a held-out one drops out of this fold.
                 present, labels = support.labels[seen].unique(return_inverse=True)
-                fitted = self._tune(support.pixels[seen], labels, meter)
+                fitted = self._tune(seen, labels, meter)
                 features = encode(
                     self._exact, support.pixels[held_out], fitted.adaptation, self._limit
                 )
@@ -102,18 +108,15 @@ class Fitter:
     def fit(self) -> Model:
         support = self.support
         with own_modes(self._exact.device):
-            if self.method.adapter is None:
-                fitted = fit_frozen(self.method, self._frozen, support.labels)
-            else:
-                passes = len(support.labels) * self.method.schedule.steps
-                meter = Meter("fine-tuning", passes, self.progress)
-                fitted = self._tune(support.pixels, support.labels, meter)
-            fitted.logits(self._frozen[:1])  # Raises if the last step made anything non-finite.
-        settings = asdict(self.settings)
+            passes = len(support.labels) * self.method.schedule.steps
+            meter = Meter("fine-tuning", passes, self.progress)
+            fitted = self._tune(slice(None), support.labels, meter)
+            # Raises if the last step made anything non-finite.
+            fitted.logits(encode(self._exact, support.pixels[:1], fitted.adaptation, self._limit))
         training = {
             "method": self.method_name,
             "parts": self.method.describe(),
-            "settings": {key: settings[key] for key in ("steps", "lr", "rho", "alpha", "seed")},
+            "settings": {key: getattr(self.settings, key) for key in (*SETTINGS, "seed")},
             "precision": self._precision,
             "images_per_class": support.counts(),
             "version": __version__,
@@ -134,21 +137,20 @@ class Fitter:
             return exact
         return Encoder(self._backbone, exact.image_size, exact.device, dtype)
 
-    def _tune(self, pixels: Tensor, labels: Tensor, meter: Meter) -> Fitted:
-        exact, encoder = self._exact, self._fast
-        fitted = fine_tune(
-            encoder,
+    def _tune(self, rows: Tensor | slice, labels: Tensor, meter: Meter) -> Fitted:
+        seed, advance = int(self.settings.seed), lambda: meter.advance(len(labels))
+        if self.method.adapter is None:
+            return fit_frozen(self.method, self._frozen[rows], labels, seed, advance)
+        return fine_tune(
+            self._fast,
             self.method,
-            Chunking.plan(encoder, UNADAPTED, self._limit).map(encoder.embed, pixels),
+            self.support.pixels[rows],
             labels,
-            seed=int(self.settings.seed),
+            seed=seed,
             max_memory=self._limit,
-            on_step=lambda: meter.advance(len(labels)),
+            final=self._exact,
+            on_step=advance,
         )
-        if encoder is exact:
-            return fitted
-        features = encode(exact, pixels, fitted.adaptation, self._limit)
-        return replace(fitted, readout=fitted.readout.refitted(features, labels))
 
     def _folds(self) -> list[tuple[Tensor, Tensor]]:
         """A mask of the images to learn from, and the rows to score, for each fold."""

@@ -1,19 +1,47 @@
 """Heads: from features to a loss while fitting, and to logits afterwards."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsl_wfrm.adapters.adapter import class_means
-from fsl_wfrm.adapters.readout import Readout, cosine_logits
-from fsl_wfrm.risk import Perturbation, wfrm_loss
+from fsl_wfrm.adapters.readout import CosineReadout, LinearReadout, Readout, cosine_logits
+
+
+class HeadState(nn.Module, ABC):
+    """The head of one support set. `support` is always that whole set's current [B, D] features."""
+
+    def __init__(self, labels: Tensor) -> None:
+        super().__init__()
+        self.labels, self.way = labels, int(labels.max()) + 1
+
+    def loss(self, features: Tensor, labels: Tensor, support: Tensor) -> Tensor:
+        """The scalar loss of `features`: the support's own, or perturbed or augmented ones."""
+        return F.cross_entropy(self.readout(support).logits(features), labels)
+
+    @abstractmethod
+    def readout(self, support: Tensor) -> Readout:
+        """The classifier as it stands."""
+
+    def prototypes(self, support: Tensor) -> Tensor:
+        """[way, D]: each class's mean."""
+        return class_means(support, self.labels, self.way)
+
+
+class Head(Protocol):
+    """A head's settings, as a frozen dataclass."""
+
+    def start(self, support: Tensor, labels: Tensor, generator: torch.Generator) -> HeadState:
+        """Fresh state. The loop moves it to the features' device and precision."""
 
 
 @dataclass(frozen=True)
 class Prototypes:
-    """`scale` times the cosine to each class's mean (Snell et al., 2017).
+    """`scale` times the cosine to each class's mean.
 
     With `projection`, features first pass through a learned matrix that starts as the identity.
     """
@@ -21,48 +49,106 @@ class Prototypes:
     scale: float = 10.0
     projection: bool = True
 
-    def start(self, width: int, labels: Tensor, dtype: torch.dtype) -> "PrototypeState":
-        return PrototypeState(self, width, labels, dtype)
+    def start(self, support: Tensor, labels: Tensor, generator: torch.Generator) -> HeadState:
+        return _PrototypeState(self, support, labels)
 
 
-class PrototypeState(nn.Module):
-    """The head of one support set. Every method takes that set's [B, D] features."""
-
-    def __init__(self, settings: Prototypes, width: int, labels: Tensor, dtype: torch.dtype):
-        super().__init__()
+class _PrototypeState(HeadState):
+    def __init__(self, settings: Prototypes, support: Tensor, labels: Tensor) -> None:
+        super().__init__(labels)
         self.scale = settings.scale
-        self.labels = labels
-        self.way = int(labels.max()) + 1
         self.projection = None
         if settings.projection:
-            self.projection = nn.Parameter(torch.eye(width, device=labels.device, dtype=dtype))
+            self.projection = nn.Parameter(torch.eye(support.shape[1], device=support.device))
 
-    def loss(self, features: Tensor, perturbation: Perturbation | None) -> Tensor:
-        if perturbation is None:
-            return self._own_loss(features)
-        # ε follows the gradient by every path, prototypes included. The perturbed features are
-        # then scored against the clean prototypes, which keep their gradient.
-        return wfrm_loss(
-            self._own_loss,
-            features,
-            perturbation=perturbation,
-            perturbed_loss_fn=lambda perturbed: self._loss(perturbed, self._prototypes(features)),
-        )
+    def readout(self, support: Tensor) -> Readout:
+        means = self.prototypes(support)
+        projected = means if self.projection is None else F.linear(means, self.projection)
+        return CosineReadout(projected, self.projection, self.scale)
 
-    @torch.no_grad()
-    def readout(self, features: Tensor) -> Readout:
-        projection = None if self.projection is None else self.projection.detach().clone()
-        return Readout(self._prototypes(features), projection, self.scale)
 
-    def _project(self, features: Tensor) -> Tensor:
-        return features if self.projection is None else F.linear(features, self.projection)
+@dataclass(frozen=True)
+class EuclideanPrototypes:
+    """The original ProtoNet's negative squared distances (Snell et al., 2017), times `scale`."""
 
-    def _prototypes(self, features: Tensor) -> Tensor:
-        return self._project(class_means(features, self.labels, self.way))
+    scale: float = 1.0
 
-    def _loss(self, features: Tensor, prototypes: Tensor) -> Tensor:
-        logits = cosine_logits(self._project(features), prototypes, self.scale)
-        return F.cross_entropy(logits, self.labels)
+    def start(self, support: Tensor, labels: Tensor, generator: torch.Generator) -> HeadState:
+        return _EuclideanState(self.scale, labels)
 
-    def _own_loss(self, features: Tensor) -> Tensor:
-        return self._loss(features, self._prototypes(features))
+
+class _EuclideanState(HeadState):
+    def __init__(self, scale: float, labels: Tensor) -> None:
+        super().__init__(labels)
+        self.scale = scale
+
+    def readout(self, support: Tensor) -> Readout:
+        # Terms that are the same for every class leave the softmax alone, and the rest is linear.
+        # Centring keeps it from being a small difference between large numbers.
+        means = self.prototypes(support)
+        centre = means.mean(dim=0)
+        weight = self.scale * (means - centre)
+        return LinearReadout(2 * weight, -(weight * (means + centre)).sum(dim=1))
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A linear classifier under cross-entropy, which starts with the cosine prototypes' choices.
+
+    Features are divided by their mean length at the start, so that a rate suits any backbone.
+    """
+
+    scale: float = 10.0
+
+    def start(self, support: Tensor, labels: Tensor, generator: torch.Generator) -> HeadState:
+        return _LinearState(self.scale, support, labels)
+
+
+class _LinearState(HeadState):
+    gain: Tensor
+
+    def __init__(self, scale: float, support: Tensor, labels: Tensor) -> None:
+        super().__init__(labels)
+        self.register_buffer("gain", scale / support.norm(dim=1).mean())
+        self.weight = nn.Parameter(F.normalize(self.prototypes(support), dim=1))
+        self.bias = nn.Parameter(support.new_zeros(self.way))
+
+    def readout(self, support: Tensor) -> Readout:
+        return LinearReadout(self.gain * self.weight, self.bias)
+
+
+@dataclass(frozen=True)
+class ProxyAnchor:
+    """The proxy-anchor loss (Kim et al., CVPR 2020), with one learned anchor a class.
+
+    The anchors serve training alone. Predictions come from cosine prototypes.
+    """
+
+    margin: float = 0.1
+    sharpness: float = 32.0
+
+    def start(self, support: Tensor, labels: Tensor, generator: torch.Generator) -> HeadState:
+        return _ProxyAnchorState(self, support.shape[1], labels, generator)
+
+
+class _ProxyAnchorState(HeadState):
+    def __init__(
+        self, settings: ProxyAnchor, width: int, labels: Tensor, generator: torch.Generator
+    ) -> None:
+        super().__init__(labels)
+        self.settings = settings
+        self.anchors = nn.Parameter(torch.empty(self.way, width))
+        nn.init.kaiming_normal_(self.anchors, mode="fan_out", generator=generator)
+
+    def loss(self, features: Tensor, labels: Tensor, support: Tensor) -> Tensor:
+        margin, sharpness = self.settings.margin, self.settings.sharpness
+        cosines = cosine_logits(features, self.anchors, 1.0)
+        own = labels[:, None] == torch.arange(self.way, device=labels.device)
+        pulls = (sharpness * (margin - cosines)).masked_fill(~own, -torch.inf)
+        pushes = (sharpness * (margin + cosines)).masked_fill(own, -torch.inf)
+        # A row of zeros is the 1 in log(1 + Σ exp).
+        terms = F.pad(torch.stack([pulls, pushes]), (0, 0, 1, 0)).logsumexp(dim=1)
+        return terms.sum(dim=0).mean()
+
+    def readout(self, support: Tensor) -> Readout:
+        return CosineReadout(self.prototypes(support))

@@ -1,78 +1,100 @@
 """A method is a combination of parts. This is the table of their names."""
 
-from dataclasses import asdict, dataclass, fields, replace
-from typing import Any
+from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
+from typing import Any, cast
 
 from fsl_wfrm.adapters.adapter import Adapter
+from fsl_wfrm.adapters.copies import AllWeights, LayerNorms
 from fsl_wfrm.adapters.ett import ETT
-from fsl_wfrm.errors import InputError, require_choice, require_integer, require_positive
-from fsl_wfrm.fewshot.heads import Prototypes
-from fsl_wfrm.risk import FGSM, WFRM, Perturbation, with_strength
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """AdamW on the whole support set. The head has the full rate and is never decayed."""
-
-    steps: int = 40
-    lr: float = 1e-3
-    adapter_lr_ratio: float = 0.5
-    adapter_weight_decay: float = 0.01
-    eps: float = 1e-4
-
-    def __post_init__(self) -> None:
-        require_integer("--steps", self.steps, 0)
-        require_positive("--lr", self.lr)
+from fsl_wfrm.adapters.lora import LoRA
+from fsl_wfrm.adapters.scaleshift import ScaleShift
+from fsl_wfrm.errors import InputError
+from fsl_wfrm.fewshot.heads import EuclideanPrototypes, Head, Linear, Prototypes, ProxyAnchor
+from fsl_wfrm.fewshot.schedule import Schedule
+from fsl_wfrm.fewshot.views import Views
+from fsl_wfrm.plain import as_json
+from fsl_wfrm.risk import FGSM, WFRM, Perturbation
 
 
 @dataclass(frozen=True)
 class Method:
-    """Without an adapter, a method is frozen: it takes no steps."""
+    """Without an adapter, the backbone encodes each image once, and only the head can learn."""
 
     adapter: Adapter | None
-    head: Prototypes
+    head: Head
     perturbation: Perturbation | None = None
-    schedule: Schedule = Schedule()
+    schedule: Schedule = field(default_factory=Schedule)
+    views: Views | None = None
+
+    def __post_init__(self) -> None:
+        if self.views is not None and self.adapter is None:
+            raise InputError("Views need an adapter, since frozen images are encoded only once.")
+        self.describe()
+
+    @property
+    def learns(self) -> bool:
+        return self.adapter is not None or self.schedule.steps > 0
+
+    def parts(self) -> dict[str, Any]:
+        return {part.name: getattr(self, part.name) for part in fields(self)}
 
     def describe(self) -> dict[str, Any]:
         """Every setting, as JSON, for storing beside the results."""
-        parts = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {
-            name: None if part is None else {"type": type(part).__name__, **asdict(part)}
-            for name, part in parts.items()
+        required = ("head", "schedule")
+        described: dict[str, Any] = {
+            role: None if part is None and role not in required else _describe(role, part)
+            for role, part in self.parts().items()
         }
+        # Runs that were stored without these settings must still compare equal.
+        for name in ("head_lr_ratio", "optimiser"):
+            if described["schedule"][name] == getattr(Schedule, name):
+                del described["schedule"][name]
+        return {name: part for name, part in described.items() if part or name != "views"}
 
 
-_ETT = Method(adapter=ETT(), head=Prototypes())
+def _describe(role: str, part: Any) -> dict[str, Any]:
+    needed = {"adapter": "start", "head": "start", "perturbation": "epsilon"}.get(role)
+    if isinstance(part, type) or not is_dataclass(part) or (needed and not hasattr(part, needed)):
+        kind = f"a dataclass with a method `{needed}`" if needed else role.title()
+        raise InputError(f"A method's {role} must be an instance of {kind}, not {part!r}.")
+    try:
+        return {"type": type(part).__name__, **as_json(asdict(cast(Any, part)))}
+    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"The fields of {type(part).__name__} are stored with its results, so they must be "
+            "numbers, text, or lists of those."
+        ) from error
+
+
+def _one_rate(lr: float, **others: Any) -> Schedule:
+    return Schedule(lr=lr, adapter_lr_ratio=1.0, eps=1e-8, **others)
+
+
+_ETT = Method(ETT(), Prototypes())
+_COSINE = Prototypes(projection=False)
+# docs/results.md has the tuning behind the rates that no paper gives.
 METHODS = {
-    "protonet": Method(adapter=None, head=Prototypes(projection=False), schedule=Schedule(steps=0)),
+    "protonet": Method(None, _COSINE, schedule=Schedule(steps=0)),
+    "protonet-euclidean": Method(None, EuclideanPrototypes(), schedule=Schedule(steps=0)),
     "ett": _ETT,
     "fgsm-f": replace(_ETT, perturbation=FGSM()),
     "wfrm": replace(_ETT, perturbation=WFRM()),
+    "dipa": Method(
+        ScaleShift(),
+        ProxyAnchor(),
+        schedule=_one_rate(
+            5e-3, steps=80, adapter_weight_decay=0.0, head_lr_ratio=1000.0, optimiser="nadam"
+        ),
+    ),
+    "ln-tune": Method(LayerNorms(), _COSINE, schedule=_one_rate(1e-3)),
+    "lora": Method(LoRA(), _COSINE, schedule=_one_rate(1e-3)),
+    "linear-probe": Method(None, Linear(), schedule=_one_rate(1e-3)),
+    "pmf": Method(
+        AllWeights(),
+        _COSINE,
+        schedule=_one_rate(1e-5, steps=100, adapter_weight_decay=0.0),
+        views=Views(
+            translation=0.125, brightness=0.5, saturation=1.0, contrast=0.5, clean_prototypes=True
+        ),
+    ),
 }
-
-
-def choose_method(
-    name: str,
-    *,
-    steps: int | None = None,
-    lr: float | None = None,
-    rho: float | None = None,
-    alpha: float | None = None,
-) -> Method:
-    """The named method, with each given setting applied if the method has it."""
-    require_choice("method", name, METHODS)
-    method = METHODS[name]
-    # Bad values are refused even where this method would not use them.
-    schedule = replace(
-        method.schedule,
-        steps=method.schedule.steps if steps is None else steps,
-        lr=method.schedule.lr if lr is None else lr,
-    )
-    try:
-        perturbation = with_strength(method.perturbation or WFRM(), rho, alpha)
-    except ValueError as error:
-        raise InputError(str(error)) from error
-    if method.adapter is None:
-        return method
-    return replace(method, schedule=schedule, perturbation=method.perturbation and perturbation)

@@ -4,6 +4,8 @@ import logging
 from pathlib import Path
 
 from fsl_wfrm.adapters.backbone import Backbone
+from fsl_wfrm.adapters.ett import ETT
+from fsl_wfrm.fewshot.methods import Method
 from fsl_wfrm.results.published import DATASETS
 
 logger = logging.getLogger(__name__)
@@ -12,6 +14,11 @@ BACKBONE = "dino-vits16"
 
 _RATES = dict.fromkeys(("ilsvrc_2012", "omniglot", "cu_birds", "fungi", "mscoco"), 5e-4)
 _RATES["traffic_sign"] = 5e-3
+
+
+def has_rates(method: Method) -> bool:
+    """The paper's table of rates is for eTT, perturbed or not."""
+    return isinstance(method.adapter, ETT) and method.views is None
 
 
 def rate(dataset: str) -> float:

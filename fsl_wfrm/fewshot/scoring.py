@@ -5,25 +5,27 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fsl_wfrm.adapters.vit import UNADAPTED, Encoder
+from fsl_wfrm.adapters.vit import Encoder
 from fsl_wfrm.episodes import Episode, Store
 from fsl_wfrm.episodes.images import paper_pixels, squash
 from fsl_wfrm.episodes.parallel import map_ahead
 from fsl_wfrm.errors import DivergenceError
-from fsl_wfrm.fewshot.chunks import Chunking
-from fsl_wfrm.fewshot.finetune import encode, fine_tune, fit_frozen
+from fsl_wfrm.fewshot.finetune import Fitted, encode, fine_tune, fit_frozen
 from fsl_wfrm.fewshot.methods import Method
 from fsl_wfrm.progress import Meter
+from fsl_wfrm.results.features import NAMED_CLASSES, principal_components
 from fsl_wfrm.results.log import Score
 
 # Episodes being decoded while one is fitted. At size 224, each is up to 150 MB, or 600 MB in
 # the paper's floating-point pixels.
-_EPISODES_AHEAD = {"cpu": 1, "cuda": 6}
+EPISODES_AHEAD = {"cpu": 1, "cuda": 6}
+_PLOTTED_QUERIES = 20
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,14 @@ def count_passes(tasks: Sequence[Task]) -> int:
     )
 
 
+def decode(store: Store, indices: Sequence[int], size: int, paper: bool = False) -> Tensor:
+    shape, dtype = ((3, size, size), "float32") if paper else ((size, size, 3), "uint8")
+    pixels, resize = np.empty((len(indices), *shape), dtype), paper_pixels if paper else squash
+    for row, index in enumerate(indices):
+        pixels[row] = resize(store.image(index), size)
+    return torch.from_numpy(pixels)
+
+
 class Scorer:
     """Works through tasks in order. Frozen methods share one encoding of each image."""
 
@@ -75,7 +85,7 @@ class Scorer:
         self._uses = Counter(image for task in tasks if task.has_frozen for image in task.images)
 
     def __iter__(self) -> Iterator[Score]:
-        ahead = _EPISODES_AHEAD[self.encoder.device.type]
+        ahead = EPISODES_AHEAD[self.encoder.device.type]
         with closing(map_ahead(self._decode, self._wanted(), ahead)) as decoded:
             for number, (task, (indices, pixels)) in enumerate(
                 zip(self.tasks, decoded, strict=True), start=1
@@ -92,38 +102,27 @@ class Scorer:
                 encoded.update(task.images)
 
     def _decode(self, indices: Sequence[int]) -> tuple[Sequence[int], Tensor]:
-        size = self.encoder.image_size
-        shape, dtype = ((3, size, size), "float32") if self.paper else ((size, size, 3), "uint8")
-        pixels, resize = (
-            np.empty((len(indices), *shape), dtype),
-            paper_pixels if self.paper else squash,
-        )
-        for row, index in enumerate(indices):
-            pixels[row] = resize(self.store.image(index), size)
-        return indices, torch.from_numpy(pixels)
+        return indices, decode(self.store, indices, self.encoder.image_size, self.paper)
 
     def _score(
         self, task: Task, indices: Sequence[int], pixels: Tensor, where: str
     ) -> Iterator[Score]:
         episode, support = task.episode, len(task.episode.support_images)
         labels = torch.tensor(episode.support_labels)
-        tokens = features = None
+        frozen = None
         for name, method in task.methods.items():
             start = time.perf_counter()
             self.meter.note = f"{where}, {name}"
             self.meter.advance(0)
             try:
                 if method.adapter is None:
-                    if features is None:
-                        features = self._frozen_features(task, indices, pixels)
-                    logits = fit_frozen(method, features[:support], labels).logits(
-                        features[support:]
-                    )
+                    if frozen is None:
+                        frozen = self._frozen_features(task, indices, pixels)
+                    fitted = fit_frozen(method, frozen[:support], labels, task.seed)
+                    queries = frozen[support:]
                 else:
-                    if tokens is None:
-                        chunking = Chunking.plan(self.encoder, UNADAPTED, self.max_memory)
-                        tokens = chunking.map(self.encoder.embed, pixels[:support])
-                    logits = self._tuned_logits(method, task, tokens, labels, pixels[support:])
+                    fitted, queries = self._tune(method, task, pixels, labels)
+                logits = fitted.logits(queries)
             except DivergenceError as error:
                 raise DivergenceError(
                     f'{name} failed on episode {episode.index} of "{self.store.name}". {error}'
@@ -137,23 +136,26 @@ class Scorer:
                 query=episode.query,
                 correct=tuple(hits.view(episode.way, episode.query).sum(dim=1).tolist()),
                 seconds=round(time.perf_counter() - start, 4),
+                features=None if episode.index else _for_plotting(episode, queries),
             )
 
-    def _tuned_logits(
-        self, method: Method, task: Task, tokens: Tensor, labels: Tensor, queries: Tensor
-    ) -> Tensor:
+    def _tune(
+        self, method: Method, task: Task, pixels: Tensor, labels: Tensor
+    ) -> tuple[Fitted, Tensor]:
+        """What the method learns, and the queries' features under it."""
+        support = len(labels)
         fitted = fine_tune(
             self.encoder,
             method,
-            tokens,
+            pixels[:support],
             labels,
             seed=task.seed,
             max_memory=self.max_memory,
-            on_step=lambda: self.meter.advance(2 * len(tokens)),
+            on_step=lambda: self.meter.advance(2 * support),
         )
-        logits = fitted.logits(encode(self.encoder, queries, fitted.adaptation, self.max_memory))
-        self.meter.advance(len(tokens) + len(task.images))
-        return logits
+        queries = encode(self.encoder, pixels[support:], fitted.adaptation, self.max_memory)
+        self.meter.advance(support + len(task.images))
+        return fitted, queries
 
     def _frozen_features(self, task: Task, indices: Sequence[int], pixels: Tensor) -> Tensor:
         """The task's unadapted features. Each is kept until its last episode, and no longer."""
@@ -168,3 +170,11 @@ class Scorer:
             if not self._uses[index]:
                 del self._uses[index], self._features[index]
         return torch.from_numpy(features)
+
+
+def _for_plotting(episode: Episode, queries: Tensor) -> dict[str, Any]:
+    """The features of the first queries of the first classes."""
+    rows = queries.unflatten(0, (episode.way, episode.query))[:NAMED_CLASSES, :_PLOTTED_QUERIES]
+    labels = [label for label in range(len(rows)) for _ in rows[label]]
+    components = principal_components(rows.flatten(0, 1).cpu().numpy(), labels)
+    return {"classes": list(episode.classes[: len(rows)]), **components}

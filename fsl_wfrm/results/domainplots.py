@@ -4,17 +4,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import matplotlib as mpl
-import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
 from fsl_wfrm.results.domainreport import DomainReport
 from fsl_wfrm.results.domains import DomainRun
 from fsl_wfrm.results.log import Trial
-from fsl_wfrm.results.plots import STYLE, WIDTH, as_svg, finish, intervals, look, panel_grid
+from fsl_wfrm.results.plots import STYLE, WIDTH, finish, intervals, look, panel_grid, scatter
+from fsl_wfrm.results.report import PROJECTIONS
 from fsl_wfrm.results.run import Row
-
-_NAMED_CLASSES = 10
 
 
 def plots(report: DomainReport) -> Iterator[tuple[str, bytes]]:
@@ -35,26 +32,12 @@ def plots(report: DomainReport) -> Iterator[tuple[str, bytes]]:
         if run.manifest.settings["heterogeneous"]:
             trained = list({trial.method: trial for trial in trained}.values())
         yield "Training, first seed: clean loss solid, perturbed dashed", _training(run, trained)
-    name = {"pca": "PCA", "tsne": "t-SNE"}[report.projection]
+    name = PROJECTIONS[report.projection]
     for target in dict.fromkeys(trial.dataset for trial in firsts):
         if drawn := [trial for trial in firsts if trial.dataset == target and trial.features]:
             classes = run.manifest.datasets[target]["classes"]
-            yield (
-                f"{name} of the features of {target}",
-                _features(drawn, classes, report.projection),
-            )
-
-
-def project(components: Sequence[Sequence[float]], projection: str) -> np.ndarray:
-    """[images, 2], from principal components."""
-    points = np.pad(np.array(components), ((0, 0), (0, 1)))  # One image has just one component.
-    if projection == "pca" or len(points) < 5 or not points.any():
-        return points[:, :2]
-    from sklearn.manifold import TSNE  # Slow to import.
-
-    return np.asarray(
-        TSNE(perplexity=min(30, len(points) / 4), random_state=0).fit_transform(points)
-    )
+            panels = {trial.method.removesuffix("@svm"): trial.features or {} for trial in drawn}
+            yield f"{name} of the features of {target}", scatter(panels, classes, report.projection)
 
 
 def _sensitivity(run: DomainRun, rows: Sequence[Row]) -> bytes:
@@ -96,21 +79,3 @@ def _training(run: DomainRun, trials: Sequence[Trial]) -> bytes:
                 loss.set_ylabel(f"Without {trial.dataset}")
         figure.supxlabel("Step")
         return finish(figure, run, list(dict.fromkeys(trial.method for trial in trials)))
-
-
-def _features(trials: Sequence[Trial], classes: Sequence[str], projection: str) -> bytes:
-    palette = mpl.colormaps["tab10" if len(classes) <= _NAMED_CLASSES else "turbo"]
-    colours = palette(np.arange(len(classes)) / max(_NAMED_CLASSES, len(classes)) + 0.001)
-    with mpl.rc_context(STYLE):
-        figure, panels = panel_grid([trial.method.removesuffix("@svm") for trial in trials], 2.8)
-        for trial, panel in zip(trials, panels.values(), strict=True):
-            features = trial.features or {}
-            points = project(features["components"], projection)
-            panel.scatter(
-                points[:, 0], points[:, 1], s=5, c=colours[features["labels"]], linewidths=0
-            )
-            panel.set(xticks=[], yticks=[], box_aspect=1, frame_on=False)
-        if len(classes) <= _NAMED_CLASSES:
-            handles = [Line2D([], [], color=c, marker="o", linestyle="", ms=4) for c in colours]
-            figure.legend(handles, classes, loc="outside lower center", ncols=10, frameon=False)
-        return as_svg(figure)

@@ -6,7 +6,7 @@ import math
 import os
 import secrets
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
@@ -32,6 +32,8 @@ class Score:
     correct: tuple[int, ...]
     """How many of each class's `query` images were labelled correctly."""
     seconds: float
+    features: dict[str, Any] | None = field(default=None, repr=False)
+    """Of episode 0's queries, for plotting."""
 
     @property
     def accuracy(self) -> float:
@@ -86,9 +88,12 @@ class Log:
         self.path = folder / pattern.replace("*", launch)
 
     def append(self, score: Score | Trial) -> None:
+        line = {**asdict(score), "accuracy": score.accuracy}
+        if isinstance(score, Score) and score.features is None:
+            del line["features"]
         try:
             with self.path.open("a") as file:
-                file.write(json.dumps({**asdict(score), "accuracy": score.accuracy}) + "\n")
+                file.write(json.dumps(line) + "\n")
                 file.flush()
                 os.fsync(file.fileno())
         except OSError as error:
@@ -129,6 +134,7 @@ def _parse(line: bytes) -> Score:
         query=int(fields["query"]),
         correct=tuple(fields["correct"]),
         seconds=float(fields["seconds"]),
+        features=fields.get("features"),
     )
     if not (score.query and score.correct and all(0 <= n <= score.query for n in score.correct)):
         raise ValueError("impossible counts")

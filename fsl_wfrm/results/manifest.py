@@ -77,11 +77,11 @@ class Manifest:
         """Why scores made under the two cannot be put together, if they cannot."""
         if self.is_dg != other.is_dg:
             return ["one is of few-shot episodes, and the other of domain generalisation"]
-        found = list(_differences("", self.settings, other.settings))
+        found = list(differences("", self.settings, other.settings))
         for ours, theirs in ((self.datasets, other.datasets), (self.methods, other.methods)):
             for name in ours:
                 if name in theirs:
-                    found += _differences(name, ours[name], theirs[name])
+                    found += differences(name, ours[name], theirs[name])
         return found
 
     def only(self, pairs: set[tuple[str, str]]) -> "Manifest":
@@ -116,7 +116,8 @@ class Manifest:
             settings |= dict.fromkeys(parts.get("searched", ()), "searched")
             keys = dict.fromkeys(("steps", "epochs", "lr", "rho", "alpha", *lists))
             shown = [f"{key} {settings[key]}" for key in keys if settings.get(key) is not None]
-            facts.append((name, ", ".join(shown) if parts.get("adapter", self.is_dg) else "frozen"))
+            learns = parts.get("adapter", self.is_dg) or settings.get("steps")
+            facts.append((name, ", ".join(shown) if learns else "frozen"))
         return facts
 
     def merged(self, other: "Manifest") -> "Manifest":
@@ -144,10 +145,10 @@ def describe_launch(**facts: Any) -> Json:
     }
 
 
-def _differences(path: str, first: object, second: object) -> Iterator[str]:
+def differences(path: str, first: object, second: object) -> Iterator[str]:
     if isinstance(first, dict) and isinstance(second, dict):
         for key in first | second:
-            yield from _differences(f"{path} {key}".strip(), first.get(key), second.get(key))
+            yield from differences(f"{path} {key}".strip(), first.get(key), second.get(key))
     elif first != second:
         first, second = (v[:20] if isinstance(v, str) else v for v in (first, second))  # Hashes.
         yield f"{path} is {json.dumps(first)} in one and {json.dumps(second)} in the other"

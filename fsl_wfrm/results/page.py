@@ -6,7 +6,7 @@ from html import escape
 
 from fsl_wfrm.results import domainplots, plots
 from fsl_wfrm.results.domainreport import DomainReport
-from fsl_wfrm.results.report import Report, Table
+from fsl_wfrm.results.report import PROJECTIONS, Report, Table
 
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -76,5 +76,15 @@ def _plots(report: Report) -> Iterator[tuple[str, bytes]]:
     if gains := [row for row in rows if row["method"] != baseline and row["gain"] is not None]:
         label = f"Points over {baseline}, on the same episodes"
         yield "Paired gains", plots.intervals(run, gains, "gain", "gain_ci95", label)
+    swept = run.sensitivity()
+    for setting in dict.fromkeys(row["setting"] for row in swept):
+        own = [row for row in swept if row["setting"] == setting]
+        yield f"Sensitivity to {setting}", plots.sensitivity(own)
     yield "Accuracy by shot", plots.curves(run, rows, plots.by_shot, "Support images in the class")
     yield "Accuracy by way", plots.curves(run, rows, plots.by_way, "Classes in the episode")
+    for dataset, methods in run.manifest.planned.items():
+        firsts = (score for name in methods for score in run.scores_of(dataset, name)[:1])
+        if panels := {score.method: score.features for score in firsts if score.features}:
+            classes = next(iter(panels.values()))["classes"]
+            caption = f"{PROJECTIONS[report.projection]} of episode 0's query features: {dataset}"
+            yield caption, plots.scatter(panels, classes, report.projection)

@@ -3,15 +3,17 @@
 import io
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 import matplotlib as mpl
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from fsl_wfrm.results.features import NAMED_CLASSES, project
 from fsl_wfrm.results.log import Score
 from fsl_wfrm.results.report import title
 from fsl_wfrm.results.run import Row, Run
@@ -87,6 +89,51 @@ def curves(run: Run, rows: Sequence[Row], points: Points, label: str) -> bytes:
         return finish(figure, run, list(dict.fromkeys(row["method"] for row in rows)))
 
 
+def sensitivity(rows: Sequence[Row]) -> bytes:
+    """Accuracy against one setting, whose values are evenly spaced."""
+    values = sorted({row["value"] for row in rows})
+    names = list(dict.fromkeys(row["curve"] for row in rows))
+    with mpl.rc_context(STYLE):
+        figure, panels = panel_grid(list(dict.fromkeys(map(title, rows))), height=2.2, margin=1)
+        for dataset, name in dict.fromkeys((title(row), row["curve"]) for row in rows):
+            own = [row for row in rows if (title(row), row["curve"]) == (dataset, name)]
+            places = [values.index(row["value"]) for row in own]
+            means, errors = [r["accuracy"] for r in own], [r["ci95"] or 0 for r in own]
+            colour, marker = _look(names.index(name))
+            panels[dataset].errorbar(places, means, errors, color=colour, marker=marker, ms=3, lw=1)
+            panels[dataset].set_xticks(range(len(values)), [f"{value:g}" for value in values])
+        figure.supxlabel(rows[0]["setting"])
+        figure.supylabel("Accuracy (%)")
+        return _with_legend(figure, {name: _look(index) for index, name in enumerate(names)})
+
+
+def scatter(
+    features: Mapping[str, Mapping[str, Any]], classes: Sequence[str], projection: str
+) -> bytes:
+    """A panel for each method's features, coloured by class."""
+    palette = mpl.colormaps["tab10" if len(classes) <= NAMED_CLASSES else "turbo"]
+    colours = palette(np.arange(len(classes)) / max(NAMED_CLASSES, len(classes)) + 0.001)
+    with mpl.rc_context(STYLE):
+        figure, panels = panel_grid(list(features), 2.8)
+        for name, own in features.items():
+            points, size = project(own["components"], projection), 2000 / len(own["labels"])
+            panels[name].scatter(
+                points[:, 0],
+                points[:, 1],
+                s=min(16, max(5, size)),
+                c=colours[own["labels"]],
+                linewidths=0,
+            )
+            panels[name].set(xticks=[], yticks=[], box_aspect=1, frame_on=False)
+        if len(classes) <= NAMED_CLASSES:
+            handles = [Line2D([], [], color=c, marker="o", linestyle="", ms=4) for c in colours]
+            columns = max(1, 130 // (6 + max(map(len, classes))))
+            figure.legend(
+                handles, classes, loc="outside lower center", ncols=columns, frameon=False
+            )
+        return as_svg(figure)
+
+
 def panel_grid(
     titles: Sequence[str], height: float, margin: float = 0.6
 ) -> tuple[Figure, dict[str, Axes]]:
@@ -101,14 +148,22 @@ def panel_grid(
 
 def look(run: Run, method: str) -> tuple[str, str]:
     """The same colour and marker in every plot."""
-    position = list(run.manifest.methods).index(method)
-    return f"C{position}", _MARKERS[position % len(_MARKERS)]
+    return _look(list(run.manifest.methods).index(method))
 
 
 def finish(figure: Figure, run: Run, methods: Sequence[str]) -> bytes:
-    looks = [look(run, method) for method in methods]
-    handles = [Line2D([], [], color=colour, marker=marker, ms=4) for colour, marker in looks]
-    figure.legend(handles, methods, loc="outside upper center", ncols=6, frameon=False)
+    return _with_legend(figure, {method: look(run, method) for method in methods})
+
+
+def _look(position: int) -> tuple[str, str]:
+    """There are ten colours, and each time round they get other markers."""
+    return f"C{position}", _MARKERS[(position + position // 10) % len(_MARKERS)]
+
+
+def _with_legend(figure: Figure, looks: Mapping[str, tuple[str, str]]) -> bytes:
+    handles = [Line2D([], [], color=c, marker=marker, ms=4) for c, marker in looks.values()]
+    columns = max(1, min(6, 130 // (8 + max(map(len, looks)))))
+    figure.legend(handles, list(looks), loc="outside upper center", ncols=columns, frameon=False)
     return as_svg(figure)
 
 

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from fsl_wfrm.errors import require_choice
 from fsl_wfrm.results.domainreport import DomainReport
 from fsl_wfrm.results.domains import DomainRun
-from fsl_wfrm.results.report import Report, Table
+from fsl_wfrm.results.report import PROJECTIONS, Report, Table
 from fsl_wfrm.results.run import Row, Run
 from fsl_wfrm.results.tables import aligned, csv_line, markdown
 
 FORMATS = ("table", "json", "csv", "markdown", "latex", "html")
-PROJECTIONS = ("pca", "tsne")
 
 _COLUMNS = ("dataset", "method", "episodes", "accuracy", "ci95")
 _OPTIONAL_COLUMNS = (
@@ -45,10 +44,12 @@ def render(
     *,
     overall: bool | None = None,
     published: bool | None = None,
-    projection: str = "pca",
+    projection: str | None = None,
 ) -> str:
     """People get the overall and published rows where they apply; programs only if they ask."""
     require_choice("format", style, FORMATS)
+    if projection is None:
+        projection = "pca" if isinstance(run, DomainRun) else "tsne"
     require_choice("projection", projection, PROJECTIONS)
     for_people = style not in ("json", "csv")
     overall = for_people and len(run.manifest.planned) > 1 if overall is None else overall
@@ -56,7 +57,8 @@ def render(
     if isinstance(run, DomainRun):
         report = DomainReport(run, baseline, overall, projection)
     else:
-        report = Report(run, baseline, overall, for_people if published is None else published)
+        published = for_people if published is None else published
+        report = Report(run, baseline, overall, published, projection)
     if style == "json":
         return json.dumps(report.records(), indent=2)
     if style == "csv":

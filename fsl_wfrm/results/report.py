@@ -13,6 +13,7 @@ from fsl_wfrm.results.published import (
 )
 from fsl_wfrm.results.run import Row, Run
 
+PROJECTIONS = {"pca": "PCA", "tsne": "t-SNE"}
 _COMPARABLE = "overall, published datasets"
 
 
@@ -31,6 +32,7 @@ class Report:
     baseline: str | None
     overall: bool
     published: bool
+    projection: str = "tsne"
 
     def records(self) -> list[Row]:
         """Flat rows for programs: ours, then the overall ones, then the published ones."""

@@ -9,6 +9,7 @@ from fsl_wfrm.errors import require_choice
 from fsl_wfrm.results.log import Score
 from fsl_wfrm.results.manifest import Manifest
 from fsl_wfrm.results.statistics import mean_and_ci95
+from fsl_wfrm.results.sweeps import sensitivity
 
 Row = dict[str, Any]
 
@@ -61,6 +62,10 @@ class Run:
                     row["partial"] = True
                 rows.append(row)
         return rows
+
+    def sensitivity(self) -> list[Row]:
+        """The rows of a sweep, with their `setting`, its `value`, and the `curve` they lie on."""
+        return sensitivity(self.summary())
 
     def unfinished(self) -> list[str]:
         """A sentence for each dataset and method with fewer episodes than were asked for."""

@@ -39,7 +39,7 @@ HUGGING_FACE = {
 def features(backbone, pixels):
     size = pixels.shape[2]
     encoder = Encoder(backbone, size)
-    return encoder.features(encoder.embed(pixels))
+    return encoder.encode(pixels)
 
 
 def noise(size):

@@ -6,10 +6,11 @@ from timm.layers import RmsNorm, SwiGLUPacked
 from timm.models.vision_transformer import ResPostBlock
 
 from fsl_wfrm import InputError
+from fsl_wfrm.adapters.adaptation import Adaptation
 from fsl_wfrm.adapters.architecture import Conventions
 from fsl_wfrm.adapters.backbone import Backbone
 from fsl_wfrm.adapters.kernels import Kernels, plain_attention
-from fsl_wfrm.adapters.vit import Adaptation, Encoder
+from fsl_wfrm.adapters.vit import Encoder
 from tests.helpers import DEVICES, randomise, tiny_vit
 
 VARIANTS = {
@@ -50,7 +51,7 @@ def adaptation_for(encoder, way=4):
 def test_the_unadapted_pass_equals_timms(variant, kernels, device):
     model = tiny_vit(**VARIANTS[variant])
     encoder = encoder_of(model, device=device, kernels=KERNELS[kernels])
-    ours = encoder.features(encoder.embed(images()))
+    ours = encoder.encode(images())
     torch.testing.assert_close(ours.cpu(), model.double()(images()), rtol=0, atol=1e-10)
 
 
@@ -60,7 +61,7 @@ def test_positions_are_resized_as_timm_does(variant, size):
     model = tiny_vit(dynamic_img_size=True, **VARIANTS[variant])
     encoder = encoder_of(model, size, dtype=torch.float32)
     pixels = images(size=size).float()
-    torch.testing.assert_close(encoder.features(encoder.embed(pixels)), model(pixels))
+    torch.testing.assert_close(encoder.encode(pixels), model(pixels))
 
 
 @pytest.mark.parametrize(
@@ -70,7 +71,7 @@ def test_positions_are_resized_as_timm_does(variant, size):
 def test_timms_own_architectures(name):
     model = randomise(timm.create_model(name, num_classes=0, img_size=224, depth=2))
     encoder, pixels = encoder_of(model, 224, dtype=torch.float32), images(1, 224).float()
-    ours = encoder.features(encoder.embed(pixels))
+    ours = encoder.encode(pixels)
     torch.testing.assert_close(ours, model(pixels), rtol=0, atol=1e-4)
 
 
@@ -89,7 +90,7 @@ def test_prefixes_and_offsets_follow_the_paper_with_layer_scale_and_registers():
         mixed = ((q @ k.mT / 4).softmax(-1) @ v).transpose(1, 2).flatten(2)
         x = x + block.ls1(block.attn.proj(mixed)) + offset[0]
         x = x + block.ls2(block.mlp(block.norm2(x))) + offset[1]
-    expected, ours = model.norm(x)[:, 0], encoder.features(encoder.embed(images()), adaptation)
+    expected, ours = model.norm(x)[:, 0], encoder.encode(images(), adaptation)
 
     torch.testing.assert_close(ours, expected)
     inputs = list(adaptation.tensors().values())
@@ -116,7 +117,7 @@ def test_bfloat16_is_close_and_keeps_the_stream_in_float32(kernels, device):
     for dtype in (torch.float32, torch.bfloat16):
         encoder = encoder_of(tiny_vit(init_values=1.0), 32, device, dtype, KERNELS[kernels])
         adaptation = adaptation_for(encoder)
-        features = encoder.features(encoder.embed(images()), adaptation)
+        features = encoder.encode(images(), adaptation)
         features.sin().sum().backward()
         results.append([features, adaptation.prefixes.grad, adaptation.offsets.grad])
     for exact, fast in zip(*results, strict=True):
@@ -137,7 +138,7 @@ def test_the_memory_estimate_matches_what_autograd_keeps(dtype):
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            features = encoder.features(encoder.embed(images(count, 64)), adaptation)
+            features = encoder.encode(images(count, 64), adaptation)
         assert features.requires_grad
         return sum(storages.values())
 

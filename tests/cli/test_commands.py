@@ -45,7 +45,7 @@ def test_from_folders_to_a_report(cli, evaluate, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "phrase"),
     [
-        (["--method", "wfrn"], 'Unknown method "wfrn". Choose from: protonet, ett, fgsm-f, wfrm'),
+        (["--method", "wfrn"], 'Unknown method "wfrn". Choose from: protonet, protonet-euclidean'),
         (["--shot", 12], 'Class "class0" of "toy" has 12 images, but 12 shots'),
         (["--backbone", "missing.pth"], "missing.pth does not exist"),
         (["--backbone", __file__], "not a weights file"),

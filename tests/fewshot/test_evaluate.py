@@ -85,9 +85,9 @@ def test_frozen_methods_encode_each_image_once_a_run(run, toy_store, embedded):
         assert sum(embedded) == len(store)
 
 
-def test_support_tokens_are_computed_once_an_episode(run, embedded):
-    run(methods="ett,wfrm", episodes=1, way=3, shot=4, query=1)
-    assert embedded == [12, 3, 3]
+def test_support_tokens_are_not_computed_at_each_step(run, embedded):
+    run(methods="wfrm", episodes=1, way=3, shot=4, query=1, steps=9)
+    assert embedded == [12, 12, 12, 3]  # For the first prefix, the steps, and the readout.
 
 
 def test_each_score_is_on_disk_as_it_ends_and_a_rerun_finishes_the_rest(run, tmp_path):

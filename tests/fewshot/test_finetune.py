@@ -6,9 +6,10 @@ import torch
 from fsl_wfrm import DivergenceError, InputError
 from fsl_wfrm.adapters.backbone import load_backbone
 from fsl_wfrm.adapters.vit import Encoder
+from fsl_wfrm.fewshot.choosing import choose_method
 from fsl_wfrm.fewshot.chunks import Chunking
 from fsl_wfrm.fewshot.finetune import Tuner, encode, fine_tune
-from fsl_wfrm.fewshot.methods import METHODS, choose_method
+from fsl_wfrm.fewshot.methods import METHODS
 from tests.helpers import DEVICES
 
 LABELS = torch.tensor([0, 1, 2, 0, 0, 2, 1, 0, 0, 2, 0])
@@ -22,20 +23,25 @@ def encoder(request, tiny_backbone):
 
 def fit(encoder, name="wfrm", settings=(), **options):
     method = choose_method(name, **{"steps": 4, **dict(settings)})
-    return fine_tune(encoder, method, encoder.embed(IMAGES), LABELS, **options)
+    return fine_tune(encoder, method, IMAGES, LABELS, **options)
 
 
 def test_wfrm_is_ett_with_one_field_changed():
     assert replace(METHODS["wfrm"], perturbation=None) == METHODS["ett"]
 
 
+@pytest.mark.parametrize("name", ["wfrm", "dipa+wfrm", "ln-tune", "lora+pgd"])
 @pytest.mark.parametrize(("size", "held"), [(1, 0), (4, 0), (3, 7), (5, 11)])
-def test_chunked_gradients_equal_one_plain_backward_pass(encoder, size, held):
-    tokens, method = encoder.embed(IMAGES), METHODS["wfrm"]
-    chunked, plain = (Tuner(encoder, method, tokens, LABELS, 0, Chunking(size, held)) for _ in "ab")
+def test_chunked_gradients_equal_one_plain_backward_pass(encoder, name, size, held):
+    method = choose_method(name)
+    chunked, plain = (Tuner(encoder, method, IMAGES, LABELS, 0, Chunking(size, held)) for _ in "ab")
+    for tuner in (chunked, plain):
+        tuner.step()  # LoRA's `down` has no gradient at first.
     chunked.step()
-    features = encoder.features(tokens, plain.adapter())
-    (plain.head.loss(features, method.perturbation) + plain.adapter.penalty()).backward()
+    plain.zero_grad()
+    (
+        plain.loss(encoder.encode(IMAGES, plain.adapter())) + (plain.adapter.penalty() or 0)
+    ).backward()
     ours, expected = (
         [parameter.grad for parameter in (*tuner.adapter.parameters(), *tuner.head.parameters())]
         for tuner in (chunked, plain)
@@ -78,10 +84,10 @@ def test_queries_do_not_affect_each_other(encoder):
 
 @pytest.mark.parametrize("name", METHODS)
 def test_a_non_finite_result_is_an_error(encoder, name):
-    tokens = encoder.embed(IMAGES)
-    tokens[3, 2, 1] = torch.inf
+    images = IMAGES.clone()
+    images[3, 2, 9, 9] = torch.inf
     with pytest.raises(DivergenceError, match="not finite"):
-        fine_tune(encoder, METHODS[name], tokens, LABELS).logits(encode(encoder, IMAGES))
+        fine_tune(encoder, METHODS[name], images, LABELS).logits(encode(encoder, IMAGES))
 
 
 def limit_batches(encoder, largest, monkeypatch):

@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from fsl_wfrm import InputError
+from fsl_wfrm.adapters.adaptation import UNADAPTED
 from fsl_wfrm.adapters.backbone import load_backbone
-from fsl_wfrm.adapters.vit import UNADAPTED, Encoder
+from fsl_wfrm.adapters.vit import Encoder
 from fsl_wfrm.fewshot import chunks, memory
 
 

@@ -1,0 +1,71 @@
+"""metatrain."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fsl_wfrm.cli import options
+from fsl_wfrm.cli.terminal import show_progress
+from fsl_wfrm.results.tables import aligned
+
+logger = logging.getLogger(__name__)
+
+
+def metatrain(
+    store: Annotated[Path, Argument(help="A store with train and val splits.")],
+    out: Annotated[Path, Option(help="The weights to write, such as omniglot.safetensors.")],
+    episodes: Annotated[int, Option(help="Training episodes, with one step on each.")] = 2000,
+    head: Annotated[str, Option(help="cosine, or the original ProtoNet's euclidean.")] = "cosine",
+    lr: Annotated[float, Option(help="The highest learning rate.")] = 5e-5,
+    validate_every: Annotated[int, Option(help="Episodes between validations.")] = 200,
+    validation_episodes: Annotated[int, Option(help="Episodes in each validation.")] = 100,
+    protocol: options.Protocol = "standard",
+    way: options.Way = None,
+    shot: options.Shot = None,
+    query: options.Query = None,
+    flat: options.Flat = False,
+    seed: options.Seed = 0,
+    backbone: options.Backbone = "dinov2-small",
+    image_size: options.ImageSize = 224,
+    device: options.Device = "auto",
+    precision: options.Precision = "auto",
+    max_memory: options.MaxMemory = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace a training that had other settings.")
+    ] = False,
+    config: options.Config = None,
+) -> None:
+    """Train a backbone on episodes, as a ProtoNet. Run it again to resume."""
+    from fsl_wfrm.fewshot.metatrain import metatrain
+
+    with show_progress() as progress:
+        result = metatrain(
+            store,
+            out,
+            episodes,
+            head=head,
+            lr=lr,
+            validate_every=validate_every,
+            validation_episodes=validation_episodes,
+            protocol=protocol,
+            way=way,
+            shot=shot,
+            query=query,
+            flat=flat,
+            seed=seed,
+            backbone=backbone,
+            image_size=image_size,
+            device=device,
+            precision=precision,
+            max_memory=max_memory,
+            overwrite=overwrite,
+            progress=progress,
+        )
+    lines = [
+        (str(done), f"{accuracy:.2f}", "selected" * (done == result.selected))
+        for done, accuracy in result.validations.items()
+    ]
+    print(aligned([("Episodes", "Validation (%)", ""), *lines], left=0))
+    logger.info("Use it with --backbone %s.", out)

@@ -1,0 +1,133 @@
+"""From the names and flags that a user gives to the methods that run."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from fsl_wfrm.errors import InputError, require_choice
+from fsl_wfrm.fewshot import paper
+from fsl_wfrm.fewshot.methods import METHODS, Method
+from fsl_wfrm.lists import as_list
+from fsl_wfrm.results.names import join_name, split_name
+from fsl_wfrm.risk import PERTURBATIONS, WFRM, with_strength
+
+PAPER = "paper"
+
+Methods = str | Iterable[str] | Mapping[str, str | Method]
+
+
+def choose_method(
+    name: str | Method,
+    *,
+    steps: int | None = None,
+    lr: float | None = None,
+    rho: float | None = None,
+    alpha: float | None = None,
+) -> Method:
+    """The method, with each given setting applied if it has it and its name does not set it."""
+    given = {"steps": steps, "lr": lr, "rho": rho, "alpha": alpha}
+    if isinstance(name, Method):
+        return _configured(name, given)
+    base, own = split_name(str(name))
+    method = _named(base)
+    if lacking := [setting for setting in own if not _has(method, setting)]:
+        raise InputError(f'The method {base} has no {lacking[0]}. Leave it out of "{name}".')
+    return _configured(method, given | own)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One row of a run."""
+
+    method: Method
+    has_paper_rate: bool = False
+
+    def at(self, paper_rate: float | None) -> Method:
+        return choose_method(self.method, lr=paper_rate) if self.has_paper_rate else self.method
+
+    def describe(self) -> dict[str, Any]:
+        description = self.method.describe()
+        if self.has_paper_rate:
+            description["schedule"]["lr"] = PAPER
+        return description
+
+
+def choose_rows(methods: Methods, **flags: Any) -> dict[str, Choice]:
+    """A row for each method and each combination of the values of those flags that it has."""
+    paper_rates = isinstance(flags.get("lr"), str) and flags["lr"].strip() == PAPER
+    given = {k: v for k, v in flags.items() if v is not None and not (k == "lr" and paper_rates)}
+    values = {setting: _values(setting, value) for setting, value in given.items()}
+    rows: dict[str, Choice] = {}
+    for label, source in _labelled(methods):
+        base, own = split_name(label)
+        if isinstance(source, str) and source != label:
+            source = choose_method(source)
+        start = choose_method(source if isinstance(source, Method) else label)
+        if isinstance(source, Method) and own:
+            raise InputError(f'Leave the @ out of the name "{label}", and set the method itself.')
+        used = {k: v for k, v in values.items() if k not in own and _has(start, k)}
+        for combination in product(*used.values()):
+            settings = dict(zip(used, combination, strict=True))
+            swept = {key: value for key, value in settings.items() if len(used[key]) > 1}
+            rows[join_name(base, own | swept)] = Choice(
+                choose_method(start, **settings),
+                paper_rates and "lr" not in own and source == label and paper.has_rates(start),
+            )
+    return rows
+
+
+def _labelled(methods: Methods) -> list[tuple[str, str | Method]]:
+    if isinstance(methods, Mapping):
+        for label in methods:
+            if not isinstance(label, str) or not label.strip():
+                raise InputError(f"A method's name must be some text, not {label!r}.")
+        return list(methods.items())
+    names = as_list(methods)
+    if not all(isinstance(name, str) for name in names):
+        raise InputError('Give your own methods names, as in methods={"mine": method}.')
+    return [(name.strip(), name.strip()) for name in names]
+
+
+def _values(setting: str, given: Any) -> list[Any]:
+    kind, items = int if setting == "steps" else float, as_list(given)
+    try:
+        items = [kind(item) if isinstance(item, str) else item for item in items]
+    except ValueError:
+        items = []
+    if not items:
+        number = "a whole number" if kind is int else "a number"
+        raise InputError(f'--{setting} must be {number}, or several with commas, not "{given}".')
+    for item in items:
+        choose_method("wfrm", **{setting: item})  # Refused even if no method would use it.
+    return sorted(set(map(kind, items)))
+
+
+def _named(name: str) -> Method:
+    base, plus, perturbation = name.partition("+")
+    require_choice("method", base, METHODS)
+    method = METHODS[base]
+    if not plus:
+        return method
+    require_choice("perturbation", perturbation, PERTURBATIONS)
+    if method.perturbation is not None or not method.learns:
+        reason = "is already perturbed" if method.learns else "is not trained"
+        raise InputError(f'There is no "{name}", since {base} {reason}. Leave out the +.')
+    return replace(method, perturbation=PERTURBATIONS[perturbation])
+
+
+def _has(method: Method, setting: str) -> bool:
+    return method.learns and (setting in ("steps", "lr") or method.perturbation is not None)
+
+
+def _configured(method: Method, settings: Mapping[str, Any]) -> Method:
+    # Bad values are refused even where this method would not use them.
+    timing = {key: settings[key] for key in ("steps", "lr") if settings[key] is not None}
+    schedule = replace(method.schedule, **timing)
+    try:
+        strength = with_strength(method.perturbation or WFRM(), settings["rho"], settings["alpha"])
+    except (TypeError, ValueError) as error:
+        raise InputError(str(error)) from error
+    if not method.learns:
+        return method
+    return replace(method, schedule=schedule, perturbation=method.perturbation and strength)

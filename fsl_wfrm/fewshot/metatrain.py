@@ -1,0 +1,176 @@
+"""From a store's training split to weights that `--backbone` loads."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from fsl_wfrm.adapters.backbone import load_backbone
+from fsl_wfrm.adapters.backbonefile import BackboneFile, is_backbone_file
+from fsl_wfrm.adapters.hardware import PRECISIONS, choose_device, choose_precision, own_modes
+from fsl_wfrm.adapters.vit import Encoder
+from fsl_wfrm.atomic import require_writable
+from fsl_wfrm.episodes import Episode, Sampler, Store
+from fsl_wfrm.episodes.parallel import map_ahead
+from fsl_wfrm.errors import InputError, require_choice, require_integer, require_positive
+from fsl_wfrm.fewshot.memory import parse_size
+from fsl_wfrm.fewshot.metatrainer import MetaTrainer, rate_share
+from fsl_wfrm.fewshot.methods import METHODS
+from fsl_wfrm.fewshot.scoring import EPISODES_AHEAD, decode
+from fsl_wfrm.plain import StrPath, as_json
+from fsl_wfrm.progress import Meter, OnProgress, ignore_progress
+from fsl_wfrm.results.manifest import differences
+from fsl_wfrm.resume import Checkpoint
+from fsl_wfrm.version import __version__
+
+logger = logging.getLogger(__name__)
+
+HEADS = {"cosine": "protonet", "euclidean": "protonet-euclidean"}
+CHECKPOINT_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class MetaTraining:
+    path: Path
+    validations: dict[int, float]
+    """Accuracy in percent, by the number of episodes trained on. At 0 are the original weights."""
+    selected: int
+    """After how many episodes the weights in `path` were taken."""
+
+
+def metatrain(
+    store: StrPath,
+    out: StrPath,
+    episodes: int = 2000,
+    *,
+    head: str = "cosine",
+    lr: float = 5e-5,
+    validate_every: int = 200,
+    validation_episodes: int = 100,
+    protocol: str = "standard",
+    way: int | None = None,
+    shot: int | None = None,
+    query: int | None = None,
+    flat: bool = False,
+    seed: int = 0,
+    backbone: StrPath = "dinov2-small",
+    image_size: int = 224,
+    device: str = "auto",
+    precision: str = "auto",
+    max_memory: str | int | None = None,
+    overwrite: bool = False,
+    progress: OnProgress = ignore_progress,
+) -> MetaTraining:
+    """Train a backbone as a ProtoNet, and write the weights that validate best to `out`.
+
+    The arguments are the flags of `fsl-wfrm metatrain`. The same call resumes it.
+    """
+    require_choice("head", head, HEADS)
+    require_positive("--lr", lr)
+    require_integer("--episodes", episodes, 1)
+    require_integer("--validate-every", validate_every, 1)
+    require_integer("--validation-episodes", validation_episodes, 1)
+    path, limit, hardware = Path(out), parse_size(max_memory), choose_device(device)
+    precision = choose_precision(precision, hardware)
+    require_writable(path, inputs=[store, backbone])
+    if path.is_file() and path.stat().st_size and not is_backbone_file(path):
+        raise InputError(f"{path} exists and is not from `metatrain`. Choose another name.")
+    sampling: dict[str, Any] = {"protocol": protocol, "way": way, "shot": shot, "query": query}
+    sampling |= {"flat": flat, "seed": seed}
+
+    with own_modes(hardware), Store(store) as data:
+        train, validation = (_sampler(data, split, sampling) for split in ("train", "val"))
+        start = load_backbone(backbone)
+        settings = as_json(
+            {"data": data.fingerprint, "weights": start.fingerprint(), "head": head, "lr": lr}
+            | {"episodes": episodes, "validate_every": validate_every}
+            | {"validation_episodes": validation_episodes, **sampling}
+            | {"image_size": image_size, "precision": precision}
+        )
+        if path.is_file() and path.stat().st_size and not overwrite:
+            training = BackboneFile.read(path).training
+            _require_same(path, training["settings"], settings)
+            logger.info("%s is already trained.", path)
+            return _result(path, training)
+
+        encoder = Encoder(start, image_size, hardware, PRECISIONS[precision])
+        trainer = MetaTrainer(start, encoder, METHODS[HEADS[head]], limit)
+        checkpoint = Checkpoint(path.with_name(f"{path.name}.checkpoint"), CHECKPOINT_SECONDS)
+        state = checkpoint.read()
+        if state and not (overwrite and state["settings"] != settings):
+            _require_same(checkpoint.path, state["settings"], settings)
+            trainer.restore(state)
+            logger.info("Resuming after episode %d.", trainer.done)
+
+        def save() -> None:
+            if checkpoint.is_due():
+                checkpoint.write({"settings": settings, **trainer.state()})
+
+        held_out = [validation.episode(index) for index in range(validation_episodes)]
+        _train(trainer, data, train, held_out, settings, save, progress)
+        training = {
+            "store": data.name,
+            "settings": settings,
+            "validations": list(trainer.validations.items()),
+            "selected": trainer.selected,
+            "version": __version__,
+        }
+    BackboneFile(trainer.best, start.conventions, training).write(path)
+    checkpoint.path.unlink(missing_ok=True)
+    if not trainer.selected:
+        logger.warning("Training never beat the original weights, so %s holds those.", path)
+    return _result(path, training)
+
+
+def _train(
+    trainer: MetaTrainer,
+    store: Store,
+    sampler: Sampler,
+    held_out: Sequence[Episode],
+    settings: dict[str, Any],
+    save: Callable[[], None],
+    progress: OnProgress,
+) -> None:
+    def load(episode: Episode) -> tuple[Episode, Tensor]:
+        images = episode.support_images + episode.query_images
+        return episode, decode(store, images, trainer.encoder.image_size)
+
+    count = settings["episodes"]
+    meter = Meter("meta-training", count - trainer.done, progress)
+    if not trainer.validations:
+        trainer.validate(store, held_out)
+    left = map(sampler.episode, range(trainer.done, count))
+    with closing(map_ahead(load, left, EPISODES_AHEAD[trainer.encoder.device.type])) as loaded:
+        for episode, pixels in loaded:
+            loss = trainer.step(episode, pixels, settings["lr"] * rate_share(trainer.done, count))
+            if trainer.done % settings["validate_every"] == 0 or trainer.done == count:
+                trainer.validate(store, held_out)
+            save()
+            best = trainer.validations[trainer.selected]
+            meter.note = f"episode {trainer.done}, loss {loss:.3f}, best validation {best:.2f}%"
+            meter.advance(1)
+
+
+def _sampler(store: Store, split: str, sampling: dict[str, Any]) -> Sampler:
+    if not store.spec.class_ids(split):
+        raise InputError(
+            f'{store.path} has no "{split}" split, and meta-training needs both train and val. '
+            "Convert the whole dataset, or folders named train, val and test."
+        )
+    return Sampler(store, split=split, **sampling)
+
+
+def _require_same(path: Path, stored: dict[str, Any], settings: dict[str, Any]) -> None:
+    if found := list(differences("", stored, settings)):
+        raise InputError(
+            f"{path} was made differently from this training: {'; '.join(found)}. Use its "
+            "settings, another --out, or --overwrite."
+        )
+
+
+def _result(path: Path, training: dict[str, Any]) -> MetaTraining:
+    return MetaTraining(path, dict(training["validations"]), training["selected"])
