@@ -69,7 +69,7 @@ def main() -> None:
         flags = ("--method", "protonet,wfrm", "--episodes", 20, "--precision", precision)
         evaluate = ("evaluate", store, "--out", out / precision, *weights, *flags)
         passed.append(run(f"accuracy-{precision}", "fsl_wfrm", *evaluate, limit=SECONDS))
-    passed.append(run("precision", "benchmarks.precision", out / "fp32", out / "bf16", limit=10))
+    passed.append(run("precision", "benchmarks.paired", out / "fp32", out / "bf16", limit=10))
     sys.exit(not all(passed))
 
 

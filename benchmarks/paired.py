@@ -1,4 +1,4 @@
-"""The paired change in accuracy between two runs that differ in precision alone."""
+"""The paired change in accuracy between two runs that differ in precision or weights alone."""
 
 import argparse
 import sys
@@ -10,16 +10,16 @@ from fsl_wfrm.results.statistics import mean_and_ci95
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("fp32", type=Path)
-    parser.add_argument("bf16", type=Path)
+    parser.add_argument("before", type=Path)
+    parser.add_argument("after", type=Path)
     options = parser.parse_args()
-    exact, fast = load_run(options.fp32), load_run(options.bf16)
-    differences = exact.manifest.differences(fast.manifest)
-    if [difference.split()[0] for difference in differences] != ["precision"]:
-        sys.exit(f"The runs must differ in precision alone, not in: {differences}")
+    first, second = load_run(options.before), load_run(options.after)
+    differences = first.manifest.differences(second.manifest)
+    if [difference.split()[0] for difference in differences] not in (["precision"], ["weights"]):
+        sys.exit(f"The runs must differ in precision or weights alone, not in: {differences}")
     pooled: list[float] = []
-    for row in exact.summary():
-        before, after = (run.accuracies(row["dataset"], row["method"]) for run in (exact, fast))
+    for row in first.summary():
+        before, after = (run.accuracies(row["dataset"], row["method"]) for run in (first, second))
         changes = [after[index] - before[index] for index in before if index in after]
         pooled += changes
         if len(changes) > 1:
