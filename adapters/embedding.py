@@ -26,7 +26,12 @@ def edits_embedding(edits: Weights) -> bool:
 
 class Embedding:
     def __init__(
-        self, backbone: Backbone, image_size: int, device: torch.device, dtype: torch.dtype
+        self,
+        backbone: Backbone,
+        weights: Weights,
+        image_size: int,
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
         model: Any = backbone.model
         self.patch_size: int = model.patch_embed.patch_size[0]
@@ -46,7 +51,7 @@ class Embedding:
         self._antialias, self._eps = conventions.antialias_positions, conventions.norm_eps
         statistics = torch.tensor([conventions.mean, conventions.std], dtype=torch.float64)
         self._mean, self._std = statistics.to(device, dtype)
-        own = {name: value for name, value in model.state_dict().items() if name.startswith(_NAMES)}
+        own = {name: value for name, value in weights.items() if name.startswith(_NAMES)}
         self._weights = {name: value.to(device, dtype) for name, value in own.items()}
         self._positions = self._resized(own["pos_embed"][:, self._placed :]).to(device, dtype)
 

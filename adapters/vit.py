@@ -40,7 +40,7 @@ class Encoder:
     """A backbone made ready for one image size, device and precision.
 
     `dtype` is that of the matrix products. The residual stream and the features stay in
-    `stream_dtype`, which is at least float32.
+    `stream_dtype`, which is at least float32. `edits`, on the CPU, are made once and for all.
     """
 
     def __init__(
@@ -50,6 +50,7 @@ class Encoder:
         device: torch.device | str = "cpu",
         dtype: torch.dtype = torch.float32,
         kernels: Kernels | None = None,
+        edits: Weights | None = None,
     ) -> None:
         require_supported(backbone.name, backbone.model)
         model: Any = backbone.model
@@ -57,7 +58,11 @@ class Encoder:
         self.device = torch.device(device)
         self.dtype = dtype
         self.stream_dtype = torch.promote_types(dtype, torch.float32)
-        self.embedding = Embedding(backbone, image_size, self.device, self.stream_dtype)
+        stored = model.state_dict()
+        self._stored: Weights = stored | fold(edits or {}, stored)
+        self.embedding = Embedding(
+            backbone, self._stored, image_size, self.device, self.stream_dtype
+        )
         self.patch_size: int = self.embedding.patch_size
         self.token_count: int = self.embedding.token_count
         self.kernels = kernels or choose_kernels(self.device, dtype)
@@ -66,7 +71,6 @@ class Encoder:
         self.heads: int = model.blocks[0].attn.num_heads
         self.hidden_width: int = model.blocks[0].mlp.fc1.out_features
 
-        self._stored: Weights = model.state_dict()
         self._activation: Callable[[Tensor], Tensor] = model.blocks[0].mlp.act
         names = [f"blocks.{index}.{part}" for index in range(self.depth) for part in BLOCK_LAYERS]
         self._eps = {name: model.get_submodule(name).eps for name in ("norm", *names[::3])}
@@ -193,10 +197,12 @@ class Encoder:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Queries of `asking`, and keys and values of `answering`, each [B, H, tokens, D/H]."""
         weight, bias = layers[f"{block}.attn.qkv"]
-        sizes = [len(weight) // 3, len(weight) // 3 * 2]
-        weights, biases = weight.split(sizes), (None, None) if bias is None else bias.split(sizes)
-        query = self.kernels.linear(asking, weights[0], biases[0]).unflatten(-1, (self.heads, -1))
-        key_value = self.kernels.linear(answering, weights[1], biases[1])
+        third = len(weight) // 3
+        query, key_value = (
+            self.kernels.linear(x, weight[rows], None if bias is None else bias[rows])
+            for x, rows in ((asking, slice(third)), (answering, slice(third, None)))
+        )
+        query = query.unflatten(-1, (self.heads, -1))
         keys, values = key_value.unflatten(-1, (2, self.heads, -1)).unbind(2)
         return query.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2)
 

@@ -1,7 +1,7 @@
 """Everything that prediction needs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -74,11 +74,13 @@ class Predictor(BasePredictor):
     def __init__(
         self, model: Model, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
     ) -> None:
-        encoder = Encoder(model.backbone, model.image_size, device, dtype)
+        encoder = Encoder(
+            model.backbone, model.image_size, device, dtype, edits=model.adaptation.edits
+        )
         batch_size = max(1, _TOKENS_PER_BATCH[encoder.device.type] // encoder.token_count)
         super().__init__(encoder.device, model.image_size, batch_size)
         self.encoder = encoder
-        self.adaptation = encoder.folded(model.adaptation.map(lambda tensor: tensor.to(device)))
+        self.adaptation = replace(model.adaptation, edits={}).map(lambda tensor: tensor.to(device))
         self.readout = model.readout.to(device)
 
     def forward(self, images: Tensor) -> Tensor:

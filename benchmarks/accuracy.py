@@ -1,0 +1,96 @@
+"""The accuracy table of docs/results.md: every method on the same episodes. It resumes.
+
+DATA holds the four reporting sets as archives or folders, or OUT already holds them as stores.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+from statistics import median
+
+from fsl_wfrm import evaluate
+from fsl_wfrm.cli.terminal import show_messages, show_progress
+from fsl_wfrm.episodes.convert import convert
+from fsl_wfrm.results import Run, load_run
+from fsl_wfrm.results.overall import overall_rows
+from fsl_wfrm.results.tables import markdown
+
+# Each source's name in Meta-Dataset, by which the paper chooses its rate.
+SETS = {
+    "omniglot": "omniglot",
+    "quickdraw": "quickdraw",
+    "gtsrb": "traffic_sign",
+    "vgg_flower": "vgg_flower",
+}
+# A sign step of 0.51 = 10/√384 is as long as WFRM's on a ViT-S.
+METHODS = "protonet,linear-probe,ett,fgsm-f@rho=0.51,wfrm,ln-tune,lora,dipa,pmf"
+BASELINE = "wfrm"
+
+
+def store_of(source: str, data: Path, out: Path) -> Path:
+    store = out / f"{SETS[source]}.h5"
+    if store.exists():
+        return store
+    found = [path for path in (data / f"{source}.zip", data / source) if path.exists()]
+    if not found:
+        sys.exit(f"{data} has no {source}.zip, and no folder {source}.")
+    return convert(found[0], store, name=SETS[source], split="test")
+
+
+def table(run: Run) -> str:
+    """A row for each method. Seconds are medians, and leave out decoding."""
+    rows = run.summary(BASELINE if BASELINE in run.manifest.methods else None)
+    datasets = list(dict.fromkeys(row["dataset"] for row in rows))
+    cells = {(row["dataset"], row["method"]): row for row in rows}
+    lines = [["Method", *datasets, "Mean", f"Over `{BASELINE}`", "Episodes", "Seconds"]]
+    for total in overall_rows(rows):
+        method = total["method"]
+        own = [*(cells[name, method] for name in datasets), total]
+        seconds = median(score.seconds for score in run.scores if score.method == method)
+        gain = "" if method == BASELINE else _figure(total, "gain", "gain_ci95", "+.2f")
+        accuracies = (_figure(row, "accuracy", "ci95", ".1f") for row in own)
+        lines.append([f"`{method}`", *accuracies, gain, str(total["episodes"]), f"{seconds:.3g}"])
+    return markdown(lines, left=1)
+
+
+def _figure(row: dict, mean: str, half_width: str, style: str) -> str:
+    if row.get(mean) is None:
+        return ""
+    width = "" if row[half_width] is None else f" ± {row[half_width]:{style.lstrip('+')}}"
+    return f"{row[mean]:{style}}{width}"
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
+    parser.add_argument("--method", default=METHODS)
+    parser.add_argument("--episodes", type=int, default=20)
+    parser.add_argument("--shot", type=int, default=5)
+    parser.add_argument("--standard", action="store_true", help="Meta-Dataset's sampler, at 224")
+    parser.add_argument("--backbone", default="dinov2-small")
+    parser.add_argument("--precision", default="auto")
+    parser.add_argument("--shard")
+    options = parser.parse_args(arguments)
+
+    fixed = {"way": 5, "shot": options.shot, "query": 15, "image_size": 112}
+    folder = options.out / ("standard" if options.standard else f"{options.shot}-shot")
+    with show_messages(), show_progress() as progress:
+        evaluate(
+            [store_of(source, options.data, options.out) for source in options.sets],
+            options.method,
+            options.episodes,
+            folder,
+            lr="paper",
+            backbone=options.backbone,
+            precision=options.precision,
+            shard=options.shard,
+            progress=progress,
+            **({} if options.standard else fixed),
+        )
+    print(table(load_run(folder)))
+
+
+if __name__ == "__main__":
+    main()

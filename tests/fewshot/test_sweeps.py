@@ -1,0 +1,105 @@
+import base64
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fsl_wfrm import InputError, evaluate
+from fsl_wfrm.fewshot.choosing import choose_rows
+from fsl_wfrm.results import load_run
+from fsl_wfrm.results.names import SETTINGS, join_name, split_name
+
+NUMBERS = st.floats(0, 1e30)
+
+
+@given(
+    st.fixed_dictionaries(
+        {}, optional=dict.fromkeys(SETTINGS, NUMBERS) | {"steps": st.integers(0, 10**9)}
+    )
+)
+def test_names_give_back_their_settings(settings):
+    assert split_name(join_name("lora+wfrm", settings)) == ("lora+wfrm", settings)
+
+
+@given(st.lists(st.sampled_from(["wfrm", "lora", "pgd", "rho", "steps", *"@@==+,-.e 019"])))
+def test_any_text_gives_methods_or_a_clear_error(pieces):
+    try:
+        rows = choose_rows("".join(pieces))
+    except InputError:
+        return
+    assert choose_rows(list(rows)) == rows
+
+
+def test_lists_multiply_for_the_methods_that_have_them():
+    rows = choose_rows("protonet,ett,wfrm,fgsm-f@rho=.51", lr="2e-3,1e-3", rho=[5, 5.0, 1], alpha=1)
+    assert list(rows) == [
+        "protonet",
+        *(f"ett@lr={lr}" for lr in (0.001, 0.002)),
+        *(f"wfrm@lr={lr}@rho={rho}" for lr in (0.001, 0.002) for rho in (1, 5)),
+        *(f"fgsm-f@lr={lr}@rho=0.51" for lr in (0.001, 0.002)),
+    ]
+    method = rows["wfrm@lr=0.002@rho=1"].method
+    assert (method.schedule.lr, method.perturbation.rho, method.perturbation.alpha) == (0.002, 1, 1)
+    assert rows["fgsm-f@lr=0.001@rho=0.51"].method.perturbation.rho == 0.51
+
+
+def test_the_papers_rates_are_for_etts_family_alone():
+    rows = choose_rows("protonet,ett,fgsm-f@rho=1,wfrm@lr=0.1,dipa", lr="paper")
+    rates = [row.at(7.0).schedule.lr for row in rows.values()]
+    assert rates == [1e-3, 7.0, 7.0, 0.1, 5e-3]
+
+
+@pytest.mark.parametrize(
+    ("methods", "flags", "phrase"),
+    [
+        ("wfrm", {"rho": "1,x"}, "--rho must be a number, or several"),
+        ("wfrm", {"rho": []}, "--rho must be a number, or several"),
+        ("wfrm", {"steps": "4,2.5"}, "--steps must be a whole number"),
+        ("wfrm", {"steps": [4, 2.5]}, "--steps must be a whole number"),
+        ("wfrm", {"lr": "paper,1e-3"}, "--lr must be"),
+        ("protonet", {"alpha": "0.5,2"}, "alpha must be between"),
+        ("ett@rho=1", {}, "ett has no rho"),
+        ("wfrm@rank=1", {}, "Cannot read"),
+        ("wfrm@rho=1@rho=2", {}, "Cannot read"),
+        ("protonet+wfrm", {}, "is not trained"),
+        ("wfrm+pgd", {}, "already perturbed"),
+        ("lora+sam", {}, 'Unknown perturbation "sam"'),
+    ],
+)
+def test_mistakes_are_named(methods, flags, phrase):
+    with pytest.raises(InputError, match=phrase):
+        choose_rows(methods, **flags)
+
+
+def test_a_sweep_scores_as_single_runs_do_and_is_drawn(cli, toy_store, tiny_backbone, tmp_path):
+    flags = ("--backbone", tiny_backbone, "--image-size", 32, "--episodes", 3, "--lr", 0.03)
+    flags += ("--out", tmp_path, "--method", "protonet,wfrm")
+    assert cli("evaluate", toy_store, *flags, "--steps", "0,4", "--rho", "1").status == 0
+    assert cli("evaluate", toy_store, *flags, "--steps", "4,2", "--rho", "1").status == 0
+    run = load_run(tmp_path)
+    assert len(run.scores) == 4 * 3
+    settings = {"backbone": tiny_backbone, "image_size": 32, "lr": 0.03, "rho": 1}
+    points = run.sensitivity()
+    assert [(p["curve"], p["setting"], p["value"]) for p in points] == [
+        ("wfrm", "steps", steps) for steps in (0, 2, 4)
+    ]
+    for point in points:
+        (alone,) = evaluate(toy_store, "wfrm", 3, steps=point["value"], **settings).summary()
+        assert point["accuracy"] == alone["accuracy"]
+    assert len({point["accuracy"] for point in points}) > 1
+
+    page = cli("report", tmp_path, "--format", "html", "--baseline", "wfrm@steps=0").out
+    drawn = dict(re.findall(r'<img alt="([^"]*)" src="[^,]*,([^"]*)"', page))
+    assert "Sensitivity to steps" in drawn
+    scatter = base64.b64decode(drawn["t-SNE of episode 0&#x27;s query features: toy"]).decode()
+    assert all(f"<!-- {name} -->" in scatter for name in run.manifest.methods)
+
+
+def test_only_episode_0_keeps_features_and_they_are_its_queries(toy_store, tiny_backbone):
+    run = evaluate(toy_store, "protonet,lora", 2, backbone=tiny_backbone, image_size=32, query=4)
+    (frozen, later), (tuned, _) = (run.scores_of("toy", name) for name in ("protonet", "lora"))
+    assert later.features is None
+    assert frozen.features["labels"] == [n for n in range(len(frozen.shots)) for _ in range(4)]
+    assert len(frozen.features["components"]) == len(frozen.features["labels"])
+    assert frozen.features["components"] != tuned.features["components"]
