@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fsl_wfrm.adapters.adaptation import Adaptation, Weights
 from fsl_wfrm.adapters.vit import Encoder
+from fsl_wfrm.errors import InputError, require_kind
 
 
 class Setup:
@@ -33,7 +34,7 @@ class Setup:
 
     @property
     def weights(self) -> Weights:
-        """By timm's names. Every episode shares them, so clone any that are to be learned."""
+        """By timm's names. Every episode shares them, so never change one in place."""
         return self.encoder.weights
 
     def map_tokens(self, function: Callable[[Tensor], Tensor]) -> Tensor:
@@ -58,6 +59,23 @@ class Adapter(Protocol):
 
     def start(self, setup: Setup) -> AdapterState:
         """Fresh state. The loop moves it to the right device and precision."""
+
+
+def start_adapter(adapter: Adapter, setup: Setup) -> AdapterState:
+    """Its state, on the encoder's device, once that is known to be fit to train."""
+    encoder, name = setup.encoder, type(adapter).__name__
+    state = require_kind(f"{name}'s `start`", adapter.start(setup), AdapterState)
+    state.to(encoder.device, encoder.stream_dtype)
+    for tensor in (*state.parameters(), *state.buffers()):
+        tensor.data = tensor.data.clone()  # It may be one of the backbone's own weights.
+    adaptation = require_kind(f"{name}'s state", state(), Adaptation)
+    encoder.check(adaptation)
+    learns = any(tensor.requires_grad for tensor in adaptation.tensors().values())
+    if not learns or not list(state.parameters()):
+        raise InputError(
+            f"{name} has nothing to learn. Its adaptation must depend on its module's parameters."
+        )
+    return state
 
 
 class Edits(AdapterState):

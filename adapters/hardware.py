@@ -46,9 +46,14 @@ def own_modes(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def own_random_stream(device: torch.device) -> Iterator[None]:
+def own_random_stream(device: torch.device, seed: int | None = None) -> Iterator[None]:
     """Afterwards, torch's random streams are as they were before."""
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        if seed is not None:
+            torch.default_generator.manual_seed(seed)
+            if device.type == "cuda":
+                with torch.cuda.device(device):
+                    torch.cuda.manual_seed(seed)
         yield
 
 

@@ -1,13 +1,13 @@
 """What a fitted head leaves behind: the map from features to logits."""
 
 from abc import ABC, abstractmethod
-from copy import copy
+from copy import copy, deepcopy
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def cosine_logits(rows: Tensor, prototypes: Tensor, scale: float) -> Tensor:
@@ -23,9 +23,13 @@ class Readout(ABC):
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def to(self, device: torch.device | str) -> Self:
-        """A copy, whose tensors are on `device` and belong to no graph."""
+        """A copy, whose tensors and modules are on `device` and belong to no graph."""
         moved = copy(self)
-        vars(moved).update({k: v.detach().to(device, copy=True) for k, v in self.tensors().items()})
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor):
+                vars(moved)[name] = value.detach().to(device, copy=True)
+            elif isinstance(value, nn.Module):
+                vars(moved)[name] = deepcopy(value).to(device).eval().requires_grad_(False)
         return moved
 
 
@@ -46,7 +50,7 @@ class CosineReadout(Readout):
 class LinearReadout(Readout):
     weight: Tensor
     """[way, D]"""
-    bias: Tensor
+    bias: Tensor | None = None
 
     def logits(self, features: Tensor) -> Tensor:
         return F.linear(features, self.weight, self.bias)

@@ -3,6 +3,9 @@
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 class InputError(ValueError):
@@ -51,3 +54,12 @@ def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".:") if lines else type(error).__name__
+
+
+def require_kind(source: str, value: T, kind: type) -> T:
+    """What a user's own code returned, if it is of the right class."""
+    if not isinstance(value, kind):
+        raise InputError(
+            f"{source} must give an instance of {kind.__name__}, not {type(value).__name__}."
+        )
+    return value

@@ -12,7 +12,8 @@ Numbers = float | str | Iterable[float]
 def as_list(value: Any) -> list[Any]:
     if isinstance(value, str):
         return [item.strip() for item in value.split(",") if item.strip()]
-    return list(value) if isinstance(value, Iterable) else [value]
+    is_many = isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0
+    return list(value) if is_many else [value]
 
 
 def names(flag: str, value: Names) -> list[str]:

@@ -123,7 +123,7 @@ def wfrm_loss(
         raise ValueError(f"loss_fn must return a scalar, not shape {list(clean.shape)}.")
     if perturbation.alpha == 0 or (perturbation.rho == 0 and perturbed_loss_fn is None):
         return clean
-    epsilon = perturbation.epsilon(loss_fn, features.detach())
+    epsilon = perturbation.epsilon(loss_fn, features.detach().requires_grad_()).detach()
     perturbed = (perturbed_loss_fn or loss_fn)(features + epsilon)
     return (1 - perturbation.alpha) * clean + perturbation.alpha * perturbed
 

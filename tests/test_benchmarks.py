@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import dg_speed, speed
+from benchmarks import accuracy, dg_speed, speed
 from benchmarks.contenders import Plain, timm_model
 from fsl_wfrm.adapters.architecture import Conventions
 from fsl_wfrm.adapters.backbone import Backbone, load_backbone
@@ -15,8 +15,9 @@ from fsl_wfrm.adapters.kernels import Kernels, plain_attention
 from fsl_wfrm.adapters.vit import Encoder
 from fsl_wfrm.fewshot.finetune import Tuner
 from fsl_wfrm.fewshot.methods import METHODS
+from fsl_wfrm.results import load_run
 from tests.dg.helpers import write_domains
-from tests.helpers import tiny_vit
+from tests.helpers import tiny_vit, write_classes
 
 LABELS = torch.arange(8) % 3
 IMAGES = torch.randn(8, 3, 48, 48, generator=torch.Generator().manual_seed(0))
@@ -61,3 +62,23 @@ def test_the_dg_benchmark_reports_ratios_and_waiting(tmp_path, capsys):
     ratios = dict(re.findall(r"(\S+): \S+ s a step, (\S+) times", report))
     assert (list(ratios), ratios["erm"]) == (["erm", "erm+wfrm", "sam"], "1.000")
     assert [0 < float(share) < 100 for share in re.findall(r"data (\S+)%", report)] == [True] * 2
+
+
+def test_the_accuracy_table_pairs_methods_and_resumes(tiny_backbone, tmp_path, capsys, monkeypatch):
+    for name in ("gtsrb", "quickdraw"):
+        write_classes(tmp_path / name, dict.fromkeys("abcde", 16))
+    flags = [str(tmp_path), "--out", str(tmp_path / "out"), "--backbone", str(tiny_backbone)]
+    flags += ["--sets", "gtsrb", "quickdraw", "--shot", "1", "--episodes", "2"]
+    flags += ["--method", "protonet,wfrm"]
+    rates, step = set(), Tuner.step
+    monkeypatch.setattr(Tuner, "step", lambda t: rates.add(t.method.schedule.lr) or step(t))
+    accuracy.main(flags)
+    table, run = capsys.readouterr().out, load_run(tmp_path / "out/1-shot")
+    gains = [
+        g for name in ("traffic_sign", "quickdraw") for g in run.gains(name, "protonet", "wfrm")
+    ]
+    assert f"{sum(gains) / 4:+.2f} ± " in table.splitlines()[2]
+    assert rates == {5e-3, 1e-3}
+    monkeypatch.delattr(Tuner, "step")
+    accuracy.main(flags)
+    assert capsys.readouterr().out == table

@@ -202,7 +202,7 @@ class ModelFile:
         tensors, scale = self.group("readout"), self.description["logit_scale"]
         readout: Readout
         if scale is None:
-            readout = LinearReadout(tensors["weight"], tensors["bias"])
+            readout = LinearReadout(tensors["weight"], tensors.get("bias"))
         else:
             readout = CosineReadout(tensors["prototypes"], tensors.get("projection"), scale)
         return Model(

@@ -60,19 +60,18 @@ def choose_rows(methods: Methods, **flags: Any) -> dict[str, Choice]:
     values = {setting: _values(setting, value) for setting, value in given.items()}
     rows: dict[str, Choice] = {}
     for label, source in _labelled(methods):
-        base, own = split_name(label)
-        if isinstance(source, str) and source != label:
-            source = choose_method(source)
-        start = choose_method(source if isinstance(source, Method) else label)
-        if isinstance(source, Method) and own:
+        base, shown = split_name(label)
+        start = choose_method(source)
+        own = {} if isinstance(source, Method) else split_name(str(source))[1]
+        if shown and source != label:
             raise InputError(f'Leave the @ out of the name "{label}", and set the method itself.')
         used = {k: v for k, v in values.items() if k not in own and _has(start, k)}
         for combination in product(*used.values()):
             settings = dict(zip(used, combination, strict=True))
             swept = {key: value for key, value in settings.items() if len(used[key]) > 1}
-            rows[join_name(base, own | swept)] = Choice(
+            rows[join_name(base, shown | swept)] = Choice(
                 choose_method(start, **settings),
-                paper_rates and "lr" not in own and source == label and paper.has_rates(start),
+                paper_rates and "lr" not in own and paper.has_rates(start),
             )
     return rows
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from fsl_wfrm.adapters.adaptation import Adaptation
 from fsl_wfrm.adapters.vit import Encoder
 from fsl_wfrm.errors import InputError
+from fsl_wfrm.fewshot import graphs
 from fsl_wfrm.fewshot.memory import is_out_of_memory, spare_bytes
 
 logger = logging.getLogger(__name__)
@@ -38,9 +39,16 @@ class Chunking:
     @classmethod
     def plan(cls, encoder: Encoder, adaptation: Adaptation, max_memory: int | None = None) -> Self:
         """The fastest chunking that fits in the memory that is spare now."""
-        spare = spare_bytes(encoder.device, max_memory)
-        spare -= _COPIES * sum(t.nbytes for t in encoder.folded(adaptation).edits.values())
-        per_image, fill = encoder.graph_bytes(adaptation), _FILL[encoder.device.type]
+        tokens = _CPU_TOKENS_PER_THREAD * torch.get_num_threads()
+        size = max(
+            1, (_GPU_TOKENS if encoder.device.type == "cuda" else tokens) // encoder.token_count
+        )
+        edited = sum(tensor.numel() for tensor in encoder.folded(adaptation).edits.values())
+        spare = spare_bytes(encoder.device, max_memory) - graphs.pool_bytes(encoder)
+        spare -= _COPIES * edited * encoder.stream_dtype.itemsize
+        # Each chunk's graph also holds the edited weights, as they were prepared for it.
+        per_image = encoder.graph_bytes(adaptation) + edited * encoder.dtype.itemsize // size
+        fill = _FILL[encoder.device.type]
         fits = int((spare - _RESERVE) * fill / per_image)
         if fits < 1 and max_memory is not None:
             short = _RESERVE + per_image / fill - spare
@@ -49,10 +57,7 @@ class Chunking:
                 "what the libraries, the weights and the images need. Raise it, or lower "
                 "--image-size."
             )
-        tokens = _CPU_TOKENS_PER_THREAD * torch.get_num_threads()
-        if encoder.device.type == "cuda":
-            tokens = _GPU_TOKENS
-        return cls(size=max(1, min(tokens // encoder.token_count, fits)), held=max(0, fits))
+        return cls(size=max(1, min(size, fits)), held=max(0, fits))
 
     def attempt(self, work: Callable[[], T]) -> T:
         """Do `work`, which must be safe to repeat, halving the chunks if memory runs out."""
@@ -110,8 +115,11 @@ class Chunking:
                 parts.append(encode(chunk))
         features = torch.cat([part.detach() for part in parts]).requires_grad_()
         loss = loss_fn(features)
-        loss.backward()
-        assert features.grad is not None
+        features.grad = None  # A user's perturbation may have left one.
+        if loss.requires_grad:
+            loss.backward()
+        if features.grad is None:
+            raise InputError("A head's loss must be differentiable in the features it is given.")
         for chunk, part, gradient in zip(chunks, parts, self.split(features.grad), strict=True):
             (part if part.requires_grad else encode(chunk)).backward(gradient)
         return loss.detach()

@@ -1,18 +1,19 @@
 """The one fine-tuning loop."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from fsl_wfrm.adapters.adaptation import UNADAPTED, Adaptation
-from fsl_wfrm.adapters.adapter import Setup
+from fsl_wfrm.adapters.adapter import Setup, start_adapter
 from fsl_wfrm.adapters.embedding import edits_embedding
+from fsl_wfrm.adapters.hardware import own_random_stream
 from fsl_wfrm.adapters.readout import Readout
 from fsl_wfrm.adapters.vit import Encoder
-from fsl_wfrm.errors import DivergenceError, InputError
+from fsl_wfrm.errors import DivergenceError, InputError, require_kind
 from fsl_wfrm.fewshot import graphs
 from fsl_wfrm.fewshot.chunks import Chunking
 from fsl_wfrm.fewshot.heads import HeadState
@@ -58,12 +59,14 @@ class HeadTuner:
             return head.loss(scored, labels, support)
         # ε follows the gradient by every path, prototypes included. The perturbed features are
         # then scored against the clean prototypes, which keep their gradient.
-        return wfrm_loss(
+        loss = wfrm_loss(
             lambda h: head.loss(h, labels, h if views is None else support),
             scored,
             perturbation=perturbation,
             perturbed_loss_fn=lambda perturbed: head.loss(perturbed, labels, support),
         )
+        head.zero_grad()  # A user's perturbation may have found ε by a backward pass.
+        return loss
 
     def zero_grad(self) -> None:
         for parameter in (*self.adapter_parameters, *(self.head.parameters() if self.head else ())):
@@ -78,12 +81,18 @@ class HeadTuner:
 
     @torch.no_grad()
     def readout(self, support: Tensor) -> Readout:
-        return self._started(support).readout(support).to(support.device)
+        head = self._started(support).eval()
+        readout = require_kind("A head's `readout`", head.readout(support), Readout)
+        if (shape := list(readout.logits(support[:1]).shape)) != [1, head.way]:
+            raise InputError(f"A readout must give one image [1, {head.way}] logits, not {shape}.")
+        return readout.to(support.device)
 
     def _started(self, support: Tensor) -> HeadState:
         if self.head is None:
             head = self.method.head.start(support.detach(), self.labels, self.generator)
-            self.head = head.to(support.device, support.dtype)
+            self.head = require_kind("A head's `start`", head, HeadState).to(
+                support.device, support.dtype
+            )
         return self.head
 
 
@@ -106,18 +115,19 @@ class Tuner(HeadTuner):
         self.encoder, self.images = encoder, images.to(encoder.device)
         frozen = chunking or Chunking.plan(encoder, UNADAPTED, max_memory)
         self.adapter = frozen.attempt(
-            lambda: adapter.start(
+            lambda: start_adapter(
+                adapter,
                 Setup(
                     encoder,
                     frozen.split(self.images),
                     self.labels,
                     self.generator.manual_seed(seed),
-                )
+                ),
             )
-        ).to(encoder.device, encoder.stream_dtype)
+        )
         self.adapter_parameters = list(self.adapter.parameters())
         with torch.no_grad():
-            encoder.check(adaptation := self.adapter())
+            adaptation = self.adapter()
             # Whatever is the same at every step is computed once.
             self.tokens, self.first_block = None, 0
             if views is None and not edits_embedding(adaptation.edits):
@@ -152,7 +162,7 @@ class Tuner(HeadTuner):
 
     @torch.no_grad()
     def fitted(self, losses: tuple[float, ...], final: Encoder) -> Fitted:
-        adaptation = self.adapter().map(lambda tensor: tensor.detach().clone())
+        adaptation = self.adapter.eval()().map(lambda tensor: tensor.detach().clone())
         folded = final.folded(adaptation)
         features = self.chunking.map(lambda chunk: final.encode(chunk, folded), self.images)
         return Fitted(adaptation, self.readout(features), losses)
@@ -199,8 +209,7 @@ def fine_tune(
         chunking = chunking or Chunking.plan(final, UNADAPTED, max_memory)
         return fit_frozen(method, chunking.map(final.encode, images), labels, seed, on_step)
 
-    # Whatever mode the caller is in, the loop needs gradients and chooses its own precision.
-    with torch.enable_grad(), torch.autocast(encoder.device.type, enabled=False):
+    with _training(method, encoder.device, seed):
         tuner = Tuner(encoder, method, images, labels, seed, chunking, max_memory)
         with _quickest_step(tuner) as step:
             losses = _take_steps(step, method.schedule.steps, on_step)
@@ -226,9 +235,9 @@ def fit_frozen(
         tuner.update()
         return loss.detach()
 
-    with torch.enable_grad():
+    with _training(method, features.device, seed):
         losses = _take_steps(step, method.schedule.steps, on_step)
-    return Fitted(UNADAPTED, tuner.readout(support), losses)
+        return Fitted(UNADAPTED, tuner.readout(support), losses)
 
 
 def encode(
@@ -241,6 +250,15 @@ def encode(
     folded = encoder.folded(adaptation)
     chunking = Chunking.plan(encoder, folded, max_memory)
     return chunking.map(lambda chunk: encoder.encode(chunk, folded), images)
+
+
+@contextmanager
+def _training(method: Method, device: torch.device, seed: int) -> Iterator[None]:
+    """Whatever mode the caller is in, the loop needs gradients and chooses its own precision."""
+    # Our own parts draw from a generator. A user's may draw from torch's, through dropout, say.
+    seeded = nullcontext() if method.is_built_in else own_random_stream(device, seed)
+    with seeded, torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        yield
 
 
 def _take_steps(
@@ -261,14 +279,14 @@ def _take_steps(
 
 
 def _quickest_step(tuner: Tuner) -> AbstractContextManager[Callable[[], Tensor]]:
-    encoder, parts = tuner.encoder, filter(None, tuner.method.parts().values())
+    encoder = tuner.encoder
     if (
         encoder.device.type == "cuda"
         and tuner.has_room
         and tuner.method.schedule.steps >= graphs.MIN_STEPS
         and len(tuner.rows) * encoder.token_count <= graphs.MAX_TOKENS
         # A replay would skip whatever a user's own part does in Python.
-        and all(type(part).__module__.startswith("fsl_wfrm.") for part in parts)
+        and tuner.method.is_built_in
     ):
         return graphs.replaying(encoder, tuner.step)
     return nullcontext(tuner.step)

@@ -13,7 +13,7 @@ from fsl_wfrm.adapters.embedding import MAX_IMAGE_SIZE
 from fsl_wfrm.adapters.hardware import PRECISIONS, choose_device, choose_precision, own_modes
 from fsl_wfrm.adapters.vit import Encoder
 from fsl_wfrm.deploy.model import Model
-from fsl_wfrm.errors import require_choice, require_integer
+from fsl_wfrm.errors import InputError, require_choice, require_integer
 from fsl_wfrm.fewshot.choosing import choose_method
 from fsl_wfrm.fewshot.finetune import Fitted, encode, fine_tune, fit_frozen
 from fsl_wfrm.fewshot.memory import parse_size
@@ -46,6 +46,8 @@ class FitSettings:
     max_memory: str | int | None
 
     def __post_init__(self) -> None:
+        if self.method == CUSTOM:
+            raise InputError("A model file does not keep your own Method. Give that as `method`.")
         if not isinstance(self.method, Method):
             require_choice("method", re.split("[+@]", str(self.method))[0], ["auto", *METHODS])
         self.configured("wfrm" if self.method == "auto" else self.method)

@@ -19,9 +19,15 @@ class _Workspace:
     stream: torch.cuda.Stream
     graph: torch.cuda.CUDAGraph | None = None
     """The last episode's, kept so that the next can take over its memory."""
+    pool_bytes: int = 0
 
 
 _WORKSPACES: WeakKeyDictionary[Encoder, _Workspace] = WeakKeyDictionary()
+
+
+def pool_bytes(encoder: Encoder) -> int:
+    """What graphs keep for themselves, though the allocator counts it as unused."""
+    return _WORKSPACES[encoder].pool_bytes if encoder in _WORKSPACES else 0
 
 
 @contextmanager
@@ -33,14 +39,16 @@ def replaying(encoder: Encoder, step: Callable[[], Tensor]) -> Iterator[Callable
     if encoder not in _WORKSPACES:
         _WORKSPACES[encoder] = _Workspace(torch.cuda.Stream(encoder.device))
     workspace, results = _WORKSPACES[encoder], list[Tensor]()
+    # Destroying a graph frees its stream's cuBLAS workspace, so the last one outlives our replays.
+    previous = workspace.graph
 
     def replay() -> Tensor:
         if not results:  # Libraries and optimisers set themselves up in the first step.
             results.append(step())
             return results[0]
         if len(results) == 1:
-            graph = torch.cuda.CUDAGraph()
-            pool = None if workspace.graph is None else workspace.graph.pool()
+            graph, before = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved(encoder.device)
+            pool = None if previous is None else previous.pool()
             # torch.cuda.graph would also empty the allocator's cache, for every episode.
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
@@ -48,6 +56,7 @@ def replaying(encoder: Encoder, step: Callable[[], Tensor]) -> Iterator[Callable
             finally:
                 graph.capture_end()
             workspace.graph = graph
+            workspace.pool_bytes += max(0, torch.cuda.memory_reserved(encoder.device) - before)
         assert workspace.graph is not None
         workspace.graph.replay()
         return results[1]

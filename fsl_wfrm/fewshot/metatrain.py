@@ -91,8 +91,9 @@ def metatrain(
             | {"validation_episodes": validation_episodes, **sampling}
             | {"image_size": image_size, "precision": precision}
         )
-        if path.is_file() and path.stat().st_size and not overwrite:
-            training = BackboneFile.read(path).training
+        if (training := _finished(path, overwrite)) and (
+            training["settings"] == settings or not overwrite
+        ):
             _require_same(path, training["settings"], settings)
             logger.info("%s is already trained.", path)
             return _result(path, training)
@@ -153,6 +154,16 @@ def _train(
             best = trainer.validations[trainer.selected]
             meter.note = f"episode {trainer.done}, loss {loss:.3f}, best validation {best:.2f}%"
             meter.advance(1)
+
+
+def _finished(path: Path, overwrite: bool) -> dict[str, Any] | None:
+    """How the weights that are already at `path` were trained."""
+    try:
+        return BackboneFile.read(path).training if is_backbone_file(path) else None
+    except InputError:
+        if not overwrite:
+            raise
+        return None
 
 
 def _sampler(store: Store, split: str, sampling: dict[str, Any]) -> Sampler:

@@ -95,7 +95,14 @@ class MetaTrainer:
         tasks = [Task(episode, {"validation": self.method}, seed=0) for episode in episodes]
         silent = Meter("", 0, ignore_progress)
         scores = Scorer(store, tasks, encoder, self.max_memory, silent, paper=False)
-        self.validations[self.done] = fmean(score.accuracy for score in scores)
+        try:
+            self.validations[self.done] = fmean(score.accuracy for score in scores)
+        except DivergenceError as error:
+            if not self.done:
+                raise
+            raise DivergenceError(
+                f"The predictions are not finite after episode {self.done}. Lower --lr."
+            ) from error
         if self.selected == self.done:
             self.best = weights
         return self.validations[self.done]

@@ -1,7 +1,7 @@
 """A method is a combination of parts. This is the table of their names."""
 
-from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
-from typing import Any, cast
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any
 
 from fsl_wfrm.adapters.adapter import Adapter
 from fsl_wfrm.adapters.copies import AllWeights, LayerNorms
@@ -35,6 +35,12 @@ class Method:
     def learns(self) -> bool:
         return self.adapter is not None or self.schedule.steps > 0
 
+    @property
+    def is_built_in(self) -> bool:
+        """Whether no part is of a user's own class."""
+        parts = (part for part in self.parts().values() if part is not None)
+        return all(type(part).__module__.startswith("fsl_wfrm.") for part in parts)
+
     def parts(self) -> dict[str, Any]:
         return {part.name: getattr(self, part.name) for part in fields(self)}
 
@@ -53,12 +59,16 @@ class Method:
 
 
 def _describe(role: str, part: Any) -> dict[str, Any]:
-    needed = {"adapter": "start", "head": "start", "perturbation": "epsilon"}.get(role)
-    if isinstance(part, type) or not is_dataclass(part) or (needed and not hasattr(part, needed)):
-        kind = f"a dataclass with a method `{needed}`" if needed else role.title()
-        raise InputError(f"A method's {role} must be an instance of {kind}, not {part!r}.")
+    needed = {"perturbation": Perturbation, "schedule": Schedule, "views": Views}.get(role)
+    # An undecorated subclass would inherit its parent's fields, and hide its own from the record.
+    is_dataclass = "__dataclass_fields__" in vars(type(part))
+    if not is_dataclass or not (isinstance(part, needed) if needed else hasattr(part, "start")):
+        kind = f"that is a {needed.__name__}" if needed else "with a method `start`"
+        raise InputError(
+            f"A method's {role} must be an instance of a dataclass {kind}, not {part!r}."
+        )
     try:
-        return {"type": type(part).__name__, **as_json(asdict(cast(Any, part)))}
+        return {"type": type(part).__name__, **as_json(asdict(part))}
     except (AttributeError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(
             f"The fields of {type(part).__name__} are stored with its results, so they must be "

@@ -32,7 +32,7 @@ class Score:
     correct: tuple[int, ...]
     """How many of each class's `query` images were labelled correctly."""
     seconds: float
-    features: dict[str, Any] | None = field(default=None, repr=False)
+    features: dict[str, Any] | None = field(default=None, repr=False, compare=False)
     """Of episode 0's queries, for plotting."""
 
     @property

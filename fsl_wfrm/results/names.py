@@ -1,6 +1,6 @@
 """A method's name can carry settings, as in wfrm@lr=0.002@rho=5. A sweep's rows are named so."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from fsl_wfrm.errors import InputError
 
@@ -27,3 +27,8 @@ def join_name(base: str, settings: Mapping[str, float]) -> str:
     """The same settings always give the same name, however they were written."""
     values = ((key, repr(float(settings[key]) + 0)) for key in SETTINGS if key in settings)
     return base + "".join(f"@{key}={value.removesuffix('.0')}" for key, value in values)
+
+
+def stored_name(name: str, known: Collection[str]) -> str:
+    """`name` as a run would have stored it."""
+    return name if name in known or "@" not in str(name) else join_name(*split_name(name))

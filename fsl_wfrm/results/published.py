@@ -100,7 +100,9 @@ def departures(manifest: Manifest) -> list[str]:
     for name, parts in manifest.methods.items():
         schedule, step = parts.get("schedule") or {}, parts.get("perturbation") or {}
         ours = schedule.get("steps"), schedule.get("lr"), step.get("rho"), step.get("alpha", 0.5)
-        if parts.get("adapter") and ours != (40, "paper", _PAPER_RHO.get(name), 0.5):
+        base = name.partition("@")[0]
+        is_theirs = parts.get("adapter") and base in ("ett", *_PAPER_RHO)
+        if is_theirs and ours != (40, "paper", _PAPER_RHO.get(base), 0.5):
             found.append("the rates, steps or radii differ")
     if any(entry.get("partial") for entry in manifest.datasets.values()):
         found.append("some data is partial")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from fsl_wfrm.errors import require_choice
 from fsl_wfrm.results.domainreport import DomainReport
 from fsl_wfrm.results.domains import DomainRun
+from fsl_wfrm.results.names import stored_name
 from fsl_wfrm.results.report import PROJECTIONS, Report, Table
 from fsl_wfrm.results.run import Row, Run
 from fsl_wfrm.results.tables import aligned, csv_line, markdown
@@ -57,6 +58,7 @@ def render(
     if isinstance(run, DomainRun):
         report = DomainReport(run, baseline, overall, projection)
     else:
+        baseline = baseline and stored_name(baseline, run.manifest.methods)
         published = for_people if published is None else published
         report = Report(run, baseline, overall, published, projection)
     if style == "json":

@@ -8,6 +8,7 @@ from typing import Any
 from fsl_wfrm.errors import require_choice
 from fsl_wfrm.results.log import Score
 from fsl_wfrm.results.manifest import Manifest
+from fsl_wfrm.results.names import stored_name
 from fsl_wfrm.results.statistics import mean_and_ci95
 from fsl_wfrm.results.sweeps import sensitivity
 
@@ -46,6 +47,7 @@ class Run:
         With a `baseline`, gains are paired over the episodes that both methods have.
         """
         if baseline is not None:
+            baseline = stored_name(baseline, self.manifest.methods)
             require_choice("baseline", baseline, self.manifest.methods)
         rows, interval = [], partial(mean_and_ci95, student=self.is_disjoint)
         for dataset, methods in self.manifest.planned.items():

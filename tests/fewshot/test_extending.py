@@ -10,7 +10,7 @@ import onnxruntime
 import pytest
 import torch
 
-from fsl_wfrm import FewShotClassifier, InputError, evaluate, parts
+from fsl_wfrm import FGSM, FewShotClassifier, InputError, evaluate, parts
 from fsl_wfrm.adapters.backbone import load_backbone
 from fsl_wfrm.adapters.vit import Encoder
 from fsl_wfrm.deploy.modelfile import ModelFile
@@ -133,7 +133,9 @@ class HoldsATensor(parts.LayerNorms):
     [
         ({"adapter": parts.LoRA}, "adapter must be an instance of a dataclass"),
         ({"head": None}, "head must be"),
-        ({"perturbation": "wfrm"}, "with a method `epsilon`"),
+        ({"perturbation": "wfrm"}, "that is a Perturbation"),
+        ({"schedule": parts.Views()}, "that is a Schedule"),
+        ({"adapter": type("Undecorated", (parts.LoRA,), {})()}, "dataclass"),
         ({"adapter": HoldsATensor(torch.ones(2))}, "fields of HoldsATensor"),
         ({"adapter": None, "views": parts.Views(crop=0.1)}, "Views need an adapter"),
     ],
@@ -155,3 +157,79 @@ def test_a_run_notices_changed_settings_and_a_method_with_nothing_to_learn(
     run(replace(WFRM, adapter=parts.LoRA(2)))
     with pytest.raises(InputError, match="mine adapter rank is 2 in one and 3"):
         run(replace(WFRM, adapter=parts.LoRA(3)))
+
+
+@dataclass(frozen=True)
+class Textbook(parts.Perturbation):
+    def epsilon(self, loss_fn, features):
+        loss_fn(features).backward()
+        return self.rho * features.grad.sign()
+
+
+@pytest.mark.parametrize("name", ["ett", "pmf", "linear-probe"])
+def test_a_perturbation_may_use_backward(name, tiny, toy_images):
+    ours, theirs = (
+        tiny(method=replace(parts.choose_method(name), perturbation=step)).fit(toy_images)
+        for step in (FGSM(0.5), Textbook(0.5))
+    )
+    np.testing.assert_allclose(
+        ours.predict_proba(QUERIES), theirs.predict_proba(QUERIES), atol=1e-6
+    )
+
+
+class CarelessState(parts.AdapterState):
+    def __init__(self, bias):
+        super().__init__()
+        self.bias, self.dropout = torch.nn.Parameter(bias), torch.nn.Dropout(0.5)
+
+    def forward(self):
+        return parts.Adaptation(edits={"norm.bias": self.dropout(self.bias)})
+
+
+class LayerState(parts.HeadState):
+    def __init__(self, width, labels):
+        super().__init__(labels)
+        self.layer = torch.nn.Linear(width, self.way, bias=False)
+
+    def readout(self, support):
+        return parts.LinearReadout(self.layer.weight, self.layer.bias)
+
+
+def part(start):
+    return dataclass(type("Mine", (), {"start": staticmethod(start)}))()
+
+
+def test_shared_weights_dropout_and_unseeded_draws_do_no_harm(tiny, toy_images, tmp_path):
+    method = parts.Method(
+        part(lambda setup: CarelessState(setup.weights["norm.bias"])),
+        part(lambda support, labels, _: LayerState(support.shape[1], labels)),
+    )
+    state = torch.get_rng_state()
+    tiny(method=method).fit(toy_images).save(tmp_path / "model")
+    assert torch.equal(state, torch.get_rng_state())
+    assert ModelFile.read(tmp_path / "model").tensors["adaptation.norm.bias"].all()
+    torch.manual_seed(5)
+    again, loaded = tiny(method=method).fit(toy_images), FewShotClassifier.load(tmp_path / "model")
+    np.testing.assert_array_equal(again.predict_proba(QUERIES), loaded.predict_proba(QUERIES))
+    with pytest.raises(InputError, match="does not keep your own Method"):
+        loaded.fit(toy_images)
+
+
+def head(readout):
+    state = type("State", (parts.HeadState,), {"readout": staticmethod(readout)})
+    return part(lambda support, labels, _: state(labels))
+
+
+@pytest.mark.parametrize(
+    ("changes", "phrase"),
+    [
+        ({"adapter": part(lambda setup: parts.Edits({}))}, "Mine has nothing to learn"),
+        ({"adapter": part(lambda setup: {})}, "instance of AdapterState, not dict"),
+        ({"head": part(lambda *_: None)}, "instance of HeadState"),
+        ({"head": head(parts.CosineReadout)}, r"\[1, 3\] logits, not \[1, 8\]"),
+        ({"head": head(lambda support: support), "schedule": parts.Schedule(0)}, "of Readout"),
+    ],
+)
+def test_mistakes_in_parts_are_named(changes, phrase, tiny, toy_images):
+    with pytest.raises(InputError, match=phrase):
+        tiny(method=replace(WFRM, **changes), steps=None).fit(toy_images)

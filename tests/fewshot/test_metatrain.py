@@ -118,7 +118,7 @@ def test_an_interrupted_training_resumes_exactly(train, tmp_path, monkeypatch):
 def test_finished_weights_are_replaced_only_on_request(train):
     first, steps = train(), []
     content = first.path.read_bytes()
-    assert (train(progress=steps.append), steps) == (first, [])
+    assert (train(progress=steps.append, overwrite=True), train(), steps) == (first, first, [])
     with pytest.raises(InputError, match="--overwrite"):
         train(episodes=3)
     with pytest.raises(DivergenceError, match="not finite"):

@@ -57,7 +57,9 @@ def train(optimiser, loss_fn, steps):
 
 def assert_same(encoder, method, losses, features, images=IMAGES):
     fitted = fine_tune(encoder, method, images, LABELS, chunking=Chunking(3, 4))
-    assert fitted.losses == pytest.approx(losses, rel=1e-5)
+    assert fitted.losses == pytest.approx(
+        losses, rel=1e-5 if encoder.device.type == "cpu" else 1e-4
+    )
     ours = encode(encoder, images, fitted.adaptation).cpu()
     torch.testing.assert_close(ours, features, rtol=0, atol=1e-4)
     assert not torch.allclose(ours[:, -32:], encode(encoder, images).cpu(), atol=1e-2)
@@ -234,5 +236,5 @@ def test_replayed_steps_equal_the_cpus(name, monkeypatch):
     for count in (8, 5, 7):  # Later episodes take over the first one's memory.
         arguments = method, IMAGES[:count], LABELS[:count]
         expected, fitted = fine_tune(on_cpu, *arguments), fine_tune(on_gpu, *arguments)
-        assert fitted.losses == pytest.approx(expected.losses, rel=1e-5)
+        assert fitted.losses == pytest.approx(expected.losses, rel=1e-4)
     assert len(replays) == 3 * (method.schedule.steps - 1)

@@ -1,12 +1,13 @@
 import base64
 import re
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fsl_wfrm import InputError, evaluate
-from fsl_wfrm.fewshot.choosing import choose_rows
+from fsl_wfrm.fewshot.choosing import choose_method, choose_rows
 from fsl_wfrm.results import load_run
 from fsl_wfrm.results.names import SETTINGS, join_name, split_name
 
@@ -50,6 +51,13 @@ def test_the_papers_rates_are_for_etts_family_alone():
     assert rates == [1e-3, 7.0, 7.0, 0.1, 5e-3]
 
 
+def test_a_new_name_changes_nothing_about_a_method():
+    flags = {"lr": "paper", "rho": np.array(2.0)}
+    named = choose_rows("wfrm,wfrm@lr=0.1,fgsm-f@rho=0.51", **flags)
+    sources = {"a": choose_method("wfrm"), "b": "wfrm@lr=0.1", "c": "fgsm-f@rho=0.51"}
+    assert list(choose_rows(sources, **flags).values()) == list(named.values())
+
+
 @pytest.mark.parametrize(
     ("methods", "flags", "phrase"),
     [
@@ -78,7 +86,7 @@ def test_a_sweep_scores_as_single_runs_do_and_is_drawn(cli, toy_store, tiny_back
     assert cli("evaluate", toy_store, *flags, "--steps", "0,4", "--rho", "1").status == 0
     assert cli("evaluate", toy_store, *flags, "--steps", "4,2", "--rho", "1").status == 0
     run = load_run(tmp_path)
-    assert len(run.scores) == 4 * 3
+    assert len(set(run.scores)) == 4 * 3
     settings = {"backbone": tiny_backbone, "image_size": 32, "lr": 0.03, "rho": 1}
     points = run.sensitivity()
     assert [(p["curve"], p["setting"], p["value"]) for p in points] == [
@@ -89,7 +97,7 @@ def test_a_sweep_scores_as_single_runs_do_and_is_drawn(cli, toy_store, tiny_back
         assert point["accuracy"] == alone["accuracy"]
     assert len({point["accuracy"] for point in points}) > 1
 
-    page = cli("report", tmp_path, "--format", "html", "--baseline", "wfrm@steps=0").out
+    page = cli("report", tmp_path, "--format", "html", "--baseline", "wfrm@steps=00").out
     drawn = dict(re.findall(r'<img alt="([^"]*)" src="[^,]*,([^"]*)"', page))
     assert "Sensitivity to steps" in drawn
     scatter = base64.b64decode(drawn["t-SNE of episode 0&#x27;s query features: toy"]).decode()
