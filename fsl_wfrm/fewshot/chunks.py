@@ -11,7 +11,6 @@ from torch import Tensor
 from fsl_wfrm.adapters.adaptation import Adaptation
 from fsl_wfrm.adapters.vit import Encoder
 from fsl_wfrm.errors import InputError
-from fsl_wfrm.fewshot import graphs
 from fsl_wfrm.fewshot.memory import is_out_of_memory, spare_bytes
 
 logger = logging.getLogger(__name__)
@@ -44,7 +43,7 @@ class Chunking:
             1, (_GPU_TOKENS if encoder.device.type == "cuda" else tokens) // encoder.token_count
         )
         edited = sum(tensor.numel() for tensor in encoder.folded(adaptation).edits.values())
-        spare = spare_bytes(encoder.device, max_memory) - graphs.pool_bytes(encoder)
+        spare = spare_bytes(encoder.device, max_memory)
         spare -= _COPIES * edited * encoder.stream_dtype.itemsize
         # Each chunk's graph also holds the edited weights, as they were prepared for it.
         per_image = encoder.graph_bytes(adaptation) + edited * encoder.dtype.itemsize // size

@@ -1,7 +1,7 @@
 """The one fine-tuning loop."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +14,6 @@ from fsl_wfrm.adapters.hardware import own_random_stream
 from fsl_wfrm.adapters.readout import Readout
 from fsl_wfrm.adapters.vit import Encoder
 from fsl_wfrm.errors import DivergenceError, InputError, require_kind
-from fsl_wfrm.fewshot import graphs
 from fsl_wfrm.fewshot.chunks import Chunking
 from fsl_wfrm.fewshot.heads import HeadState
 from fsl_wfrm.fewshot.methods import Method
@@ -75,7 +74,7 @@ class HeadTuner:
     def update(self) -> None:
         assert self.head is not None
         self._optimiser = self._optimiser or self.method.schedule.start(
-            self.head.parameters(), self.adapter_parameters, self.labels.is_cuda
+            self.head.parameters(), self.adapter_parameters
         )
         self._optimiser.step()
 
@@ -144,7 +143,6 @@ class Tuner(HeadTuner):
             self._draws = (2 * draws - 1).to(encoder.device, encoder.stream_dtype)
             if views.clean_prototypes:  # Negative rows are the originals.
                 self.rows = torch.arange(-count, count, device=encoder.device)
-        self.has_room = self.chunking.held >= 3 * len(self.rows)
         self.chunking.held = min(self.chunking.held, len(self.rows))
         self.chunking.size = min(self.chunking.size, len(self.rows))
 
@@ -157,7 +155,7 @@ class Tuner(HeadTuner):
             loss = loss + penalty.detach()
         self.update()
         if self.method.views is not None:
-            self._draws.copy_(self._draws.roll(-1, dims=0))
+            self._draws = self._draws.roll(-1, dims=0)
         return loss
 
     @torch.no_grad()
@@ -211,8 +209,7 @@ def fine_tune(
 
     with _training(method, encoder.device, seed):
         tuner = Tuner(encoder, method, images, labels, seed, chunking, max_memory)
-        with _quickest_step(tuner) as step:
-            losses = _take_steps(step, method.schedule.steps, on_step)
+        losses = _take_steps(tuner.step, method.schedule.steps, on_step)
         return tuner.fitted(losses, final)
 
 
@@ -266,7 +263,7 @@ def _take_steps(
 ) -> tuple[float, ...]:
     losses = []
     for _ in range(count):
-        losses.append(step().clone())
+        losses.append(step())
         # Looking is free on a CPU. On a GPU it would stall the queue, so we look at the end.
         if losses[-1].is_cpu and not losses[-1].isfinite():
             break
@@ -276,17 +273,3 @@ def _take_steps(
         first = int((~history.isfinite()).nonzero()[0])
         raise DivergenceError(f"The loss is not finite at step {first + 1}. Lower --lr or --rho.")
     return tuple(history.tolist())
-
-
-def _quickest_step(tuner: Tuner) -> AbstractContextManager[Callable[[], Tensor]]:
-    encoder = tuner.encoder
-    if (
-        encoder.device.type == "cuda"
-        and tuner.has_room
-        and tuner.method.schedule.steps >= graphs.MIN_STEPS
-        and len(tuner.rows) * encoder.token_count <= graphs.MAX_TOKENS
-        # A replay would skip whatever a user's own part does in Python.
-        and tuner.method.is_built_in
-    ):
-        return graphs.replaying(encoder, tuner.step)
-    return nullcontext(tuner.step)

@@ -29,9 +29,7 @@ class Schedule:
             require_between(name, getattr(self, name), 0)
         require_choice("optimiser", self.optimiser, ("adamw", "nadam"))
 
-    def start(
-        self, head: Iterable[Tensor], adapter: Iterable[Tensor], on_gpu: bool
-    ) -> torch.optim.Optimizer:
+    def start(self, head: Iterable[Tensor], adapter: Iterable[Tensor]) -> torch.optim.Optimizer:
         groups: list[dict[str, Any]] = [
             {"params": list(head), "lr": self.lr * self.head_lr_ratio, "weight_decay": 0.0},
             {
@@ -42,6 +40,6 @@ class Schedule:
         ]
         if self.optimiser == "nadam":
             return torch.optim.NAdam(
-                groups, eps=self.eps, decoupled_weight_decay=True, foreach=True, capturable=on_gpu
+                groups, eps=self.eps, decoupled_weight_decay=True, foreach=True
             )
-        return torch.optim.AdamW(groups, eps=self.eps, fused=True, capturable=on_gpu)
+        return torch.optim.AdamW(groups, eps=self.eps, fused=True)

@@ -11,7 +11,6 @@ from fsl_wfrm import InputError
 from fsl_wfrm.adapters.architecture import Conventions
 from fsl_wfrm.adapters.backbone import Backbone
 from fsl_wfrm.adapters.vit import Encoder
-from fsl_wfrm.fewshot import graphs
 from fsl_wfrm.fewshot.chunks import Chunking
 from fsl_wfrm.fewshot.finetune import Tuner, encode, fine_tune
 from fsl_wfrm.fewshot.methods import METHODS
@@ -28,7 +27,6 @@ from tests.helpers import DEVICES, tiny_vit
 
 LABELS = torch.tensor([0, 1, 2, 0, 0, 2, 1, 0])
 IMAGES = torch.randn(8, 3, 32, 32, generator=torch.Generator().manual_seed(0)).double()
-TUNED = [name for name, method in METHODS.items() if method.adapter]
 VARIANTS = {
     "layer-scale": {"init_values": 1.0},
     "registers": {"reg_tokens": 2, "no_embed_class": True, "pre_norm": True},
@@ -224,17 +222,3 @@ def test_views_move_crop_and_recolour_as_their_draws_say():
 def test_an_adaptation_that_does_not_fit_is_refused(adaptation, phrase):
     with pytest.raises(InputError, match=phrase):
         encoder_of(tiny_vit()).check(Adaptation(**adaptation))
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("name", TUNED)
-def test_replayed_steps_equal_the_cpus(name, monkeypatch):
-    replays, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(1) or replay(g))
-    model, method = tiny_vit(init_values=1.0), choose_method(name, steps=graphs.MIN_STEPS + 2)
-    on_cpu, on_gpu = encoder_of(model), encoder_of(model, "cuda")
-    for count in (8, 5, 7):  # Later episodes take over the first one's memory.
-        arguments = method, IMAGES[:count], LABELS[:count]
-        expected, fitted = fine_tune(on_cpu, *arguments), fine_tune(on_gpu, *arguments)
-        assert fitted.losses == pytest.approx(expected.losses, rel=1e-4)
-    assert len(replays) == 3 * (method.schedule.steps - 1)
