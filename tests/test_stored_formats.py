@@ -4,14 +4,17 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 
 from fsl_wfrm import DGModel, FewShotClassifier, evaluate, evaluate_dg
+from fsl_wfrm.adapters.backbone import load_backbone
+from fsl_wfrm.adapters.vit import Encoder
 from fsl_wfrm.episodes import Sampler, Store
 from fsl_wfrm.results import load_run
 from fsl_wfrm.results.render import render
 from tests.helpers import DATA, picture, save_timm_folder
 
-V1, V2 = DATA / "v1", DATA / "v2"
+V1, V2, V3 = DATA / "v1", DATA / "v2", DATA / "v3"
 
 
 def test_a_version_1_store():
@@ -83,3 +86,31 @@ def test_a_version_2_model():
     features = model.transform(picture(0, 9, (50, 40)))
     np.testing.assert_allclose(features, [[0.51909, 0.59145, 0.0, 0.0]], atol=1e-4)
     np.testing.assert_allclose(model.predict_proba(picture(0, 9)), [[0.60024, 0.39976]], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("dipa", [[0.2315, 0.06824, 0.70026], [0.37659, 0.47634, 0.14707]]),
+        ("lora", [[0.07696, 0.03074, 0.8923], [0.2983, 0.63745, 0.06425]]),
+    ],
+)
+def test_a_version_3_model(name, expected, tiny_backbone):
+    classifier = FewShotClassifier.load(V3 / f"{name}.safetensors", backbone=tiny_backbone)
+    probabilities = classifier.predict_proba([picture(label, 9, (50, 40)) for label in range(2)])
+    np.testing.assert_allclose(probabilities, expected, atol=1e-4)
+
+
+def test_a_stored_sweep_is_drawn_and_extended(tiny_backbone, tmp_path):
+    assert render(load_run(V3 / "run"), "html").count("<img") == 6
+    options = {"backbone": tiny_backbone, "image_size": 32, "precision": "fp32"}
+    options |= {"steps": [1, 3], "way": 3, "shot": 2, "query": 2}
+    folder = shutil.copytree(V3 / "run", tmp_path / "run")
+    extended = evaluate(V1 / "store.h5", "dipa", 3, folder, **options)
+    assert extended.summary() == evaluate(V1 / "store.h5", "dipa", 3, **options).summary()
+
+
+def test_stored_meta_trained_weights():
+    encoder = Encoder(load_backbone(V3 / "backbone.safetensors"), 8)
+    features = encoder.encode(torch.from_numpy(np.array([picture(0, 9, (8, 8))])))
+    np.testing.assert_allclose(features[0, :4], [-1.0578, 1.2146, 0.1629, 0.2922], atol=2e-4)

@@ -18,7 +18,7 @@ def metatrain(
     out: Annotated[Path, Option(help="The weights to write, such as omniglot.safetensors.")],
     episodes: Annotated[int, Option(help="Training episodes, with one step on each.")] = 2000,
     head: Annotated[str, Option(help="cosine, or the original ProtoNet's euclidean.")] = "cosine",
-    lr: Annotated[float, Option(help="The highest learning rate.")] = 5e-5,
+    lr: Annotated[float, Option(help="The highest learning rate.")] = 2e-5,
     validate_every: Annotated[int, Option(help="Episodes between validations.")] = 200,
     validation_episodes: Annotated[int, Option(help="Episodes in each validation.")] = 100,
     protocol: options.Protocol = "standard",

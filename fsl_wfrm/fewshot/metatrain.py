@@ -48,7 +48,7 @@ def metatrain(
     episodes: int = 2000,
     *,
     head: str = "cosine",
-    lr: float = 5e-5,
+    lr: float = 2e-5,
     validate_every: int = 200,
     validation_episodes: int = 100,
     protocol: str = "standard",

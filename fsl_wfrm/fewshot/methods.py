@@ -97,7 +97,7 @@ METHODS = {
         ),
     ),
     "ln-tune": Method(LayerNorms(), _COSINE, schedule=_one_rate(1e-3)),
-    "lora": Method(LoRA(), _COSINE, schedule=_one_rate(1e-3)),
+    "lora": Method(LoRA(), _COSINE, schedule=_one_rate(3e-4)),
     "linear-probe": Method(None, Linear(), schedule=_one_rate(3e-3)),
     "pmf": Method(
         AllWeights(),
