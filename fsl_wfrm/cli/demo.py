@@ -26,7 +26,7 @@ def demo(
     device: options.Device = "auto",
     precision: options.Precision = "auto",
 ) -> None:
-    """Compare the four methods on handwritten digits, in a few minutes."""
+    """Compare four methods on handwritten digits, in a few minutes."""
     from fsl_wfrm.episodes.convert.digits import convert_digits
     from fsl_wfrm.fewshot.evaluate import evaluate
 

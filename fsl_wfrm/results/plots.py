@@ -101,7 +101,7 @@ def sensitivity(rows: Sequence[Row]) -> bytes:
             means, errors = [r["accuracy"] for r in own], [r["ci95"] or 0 for r in own]
             colour, marker = _look(names.index(name))
             panels[dataset].errorbar(places, means, errors, color=colour, marker=marker, ms=3, lw=1)
-            panels[dataset].set_xticks(range(len(values)), [f"{value:g}" for value in values])
+            panels[dataset].set_xticks(range(len(values)), [f"{v:g}" for v in values], rotation=45)
         figure.supxlabel(rows[0]["setting"])
         figure.supylabel("Accuracy (%)")
         return _with_legend(figure, {name: _look(index) for index, name in enumerate(names)})
