@@ -92,7 +92,8 @@ def test_killed_twice_then_resumed_under_torchrun(arguments, uninterrupted, tmp_
 
 
 def test_a_full_disk_keeps_the_finished_scores(arguments, uninterrupted, cli, tmp_path):
-    output = finish(*COMMAND, *arguments, status=2, limit=resource.RLIMIT_FSIZE, value=6000)
+    room = 6000 + sum(len(json.dumps(s.features)) for s in uninterrupted if s.features)
+    output = finish(*COMMAND, *arguments, status=2, limit=resource.RLIMIT_FSIZE, value=room)
     assert "Free some space" in output
     assert 20 < len(load_run(tmp_path).scores) < len(uninterrupted)
     assert cli(*arguments).status == 0
