@@ -3,7 +3,6 @@
 Shapes: B images, T tokens, D channels, L blocks, H heads, N prefixes.
 """
 
-from collections import ChainMap
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -212,7 +211,7 @@ class Encoder:
     def _edited(self, edits: Weights) -> _Layers:
         if not edits:
             return self._layers
-        weights, touched = ChainMap(dict(edits), dict(self.weights)), set(map(layer_of, edits))
+        weights, touched = {**self.weights, **edits}, set(map(layer_of, edits))
         return {
             name: self._prepare(name, weights) if {name, _layer_scale(name)} & touched else layer
             for name, layer in self._layers.items()

@@ -42,11 +42,12 @@ class Chunking:
         size = max(
             1, (_GPU_TOKENS if encoder.device.type == "cuda" else tokens) // encoder.token_count
         )
-        edited = sum(tensor.numel() for tensor in encoder.folded(adaptation).edits.values())
+        folded = encoder.folded(adaptation)
+        edited = sum(tensor.numel() for tensor in folded.edits.values())
         spare = spare_bytes(encoder.device, max_memory)
         spare -= _COPIES * edited * encoder.stream_dtype.itemsize
         # Each chunk's graph also holds the edited weights, as they were prepared for it.
-        per_image = encoder.graph_bytes(adaptation) + edited * encoder.dtype.itemsize // size
+        per_image = encoder.graph_bytes(folded) + edited * encoder.dtype.itemsize // size
         fill = _FILL[encoder.device.type]
         fits = int((spare - _RESERVE) * fill / per_image)
         if fits < 1 and max_memory is not None:

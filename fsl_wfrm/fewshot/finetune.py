@@ -155,7 +155,7 @@ class Tuner(HeadTuner):
             loss = loss + penalty.detach()
         self.update()
         if self.method.views is not None:
-            self._draws = self._draws.roll(-1, dims=0)
+            self._draws = self._draws[1:]
         return loss
 
     @torch.no_grad()

@@ -84,7 +84,7 @@ class MetaTrainer:
         self.done += 1
         return float(loss)
 
-    def validate(self, store: Store, episodes: Sequence[Episode]) -> float:
+    def validate(self, store: Store, episodes: Sequence[Episode]) -> None:
         """Score the weights as `evaluate` would, and keep them if they are the best yet."""
         old, edits = self.encoder, self.adapter().edits
         weights = {name: value.detach().to("cpu", copy=True) for name, value in edits.items()}
@@ -105,7 +105,6 @@ class MetaTrainer:
             ) from error
         if self.selected == self.done:
             self.best = weights
-        return self.validations[self.done]
 
     def state(self) -> dict[str, Any]:
         return {
