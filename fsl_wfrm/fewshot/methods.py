@@ -96,13 +96,13 @@ METHODS = {
             5e-3, steps=80, adapter_weight_decay=0.0, head_lr_ratio=1000.0, optimiser="nadam"
         ),
     ),
-    "ln-tune": Method(LayerNorms(), _COSINE, schedule=_one_rate(1e-3)),
+    "ln-tune": Method(LayerNorms(), _COSINE, schedule=_one_rate(3e-3)),
     "lora": Method(LoRA(), _COSINE, schedule=_one_rate(3e-4)),
     "linear-probe": Method(None, Linear(), schedule=_one_rate(3e-3)),
     "pmf": Method(
         AllWeights(),
         _COSINE,
-        schedule=_one_rate(1e-5, steps=100, adapter_weight_decay=0.0),
+        schedule=_one_rate(1e-6, steps=100, adapter_weight_decay=0.0),
         views=Views(
             translation=0.125, brightness=0.5, saturation=1.0, contrast=0.5, clean_prototypes=True
         ),

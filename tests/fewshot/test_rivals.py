@@ -1,7 +1,9 @@
 """The rivals against independent implementations, on timm's own modules."""
 
 import copy
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -71,6 +73,15 @@ def test_adapters_start_as_the_identity(name, variant):
     adaptation = Tuner(encoder, METHODS[name], IMAGES, LABELS, seed=0).adapter()
     features = encoder.encode(IMAGES, adaptation)[:, -32:]
     torch.testing.assert_close(features, model.double()(IMAGES), rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize("name", ["ln-tune", "lora", "linear-probe", "pmf"])
+def test_the_default_rate_is_the_one_that_tuning_chose_and_the_manual_gives(name):
+    docs = Path(__file__).parents[2] / "docs"
+    for page, before in (("results.md", r"\*\*"), ("methods.md", "at ")):
+        text = (docs / page).read_text(encoding="utf-8")
+        (rate,) = re.findall(rf"^\| `{name}`.*{before}(\de-\d)", text, re.MULTILINE)
+        assert METHODS[name].schedule.lr == float(rate)
 
 
 @pytest.mark.parametrize("seed", range(5))
