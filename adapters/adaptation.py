@@ -31,12 +31,14 @@ class Adaptation:
     LayerNorm, multiply its output channels and add to them."""
     class_tokens: int = 1
     """The feature joins the normed class tokens of this many last blocks."""
+    blended: bool = False
+    """For a `Blend`: the frozen feature and layout follow the feature, and each has length 1."""
 
     @classmethod
-    def of(cls, tensors: Weights, class_tokens: int = 1) -> Self:
+    def of(cls, tensors: Weights, class_tokens: int = 1, blended: bool = False) -> Self:
         """The inverse of `tensors`."""
         edits = {name: value for name, value in tensors.items() if name not in _OWN_FIELDS}
-        return cls(tensors.get("prefixes"), tensors.get("offsets"), edits, class_tokens)
+        return cls(tensors.get("prefixes"), tensors.get("offsets"), edits, class_tokens, blended)
 
     def tensors(self) -> dict[str, Tensor]:
         own = {name: getattr(self, name) for name in _OWN_FIELDS}
@@ -44,7 +46,7 @@ class Adaptation:
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Self:
         mapped = {name: function(value) for name, value in self.tensors().items()}
-        return self.of(mapped, self.class_tokens)
+        return self.of(mapped, self.class_tokens, self.blended)
 
 
 UNADAPTED = Adaptation()

@@ -26,6 +26,7 @@ from fsl_wfrm.adapters.architecture import require_supported
 from fsl_wfrm.adapters.backbone import Backbone
 from fsl_wfrm.adapters.embedding import Embedding
 from fsl_wfrm.adapters.kernels import Kernels, choose_kernels
+from fsl_wfrm.adapters.layout import cell_weights, layout_depth
 from fsl_wfrm.errors import InputError, require_integer
 
 BLOCK_LAYERS = ("norm1", "attn.qkv", "attn.proj", "norm2", "mlp.fc1", "mlp.fc2")
@@ -76,6 +77,7 @@ class Encoder:
         self._layers = {name: self._prepare(name, self._stored) for name in ("norm", *names)}
         self._ends = [name for name in names if name.endswith(tuple(_BRANCH_ENDS))]
         self._biases = self._branch_biases(self._layers)
+        self._cells = self._stream(cell_weights(image_size // self.patch_size))
 
     @cached_property
     def weights(self) -> Weights:
@@ -103,7 +105,11 @@ class Encoder:
 
     def encode(self, images: Tensor, adaptation: Adaptation = UNADAPTED) -> Tensor:
         adaptation = self.folded(adaptation)
-        return self.features(self.embed(images, adaptation), adaptation)
+        features = self.features(self.embed(images, adaptation), adaptation)
+        if not adaptation.blended:
+            return features
+        parts = features, *self._frozen_feature_and_layout(images)
+        return torch.cat([F.normalize(part, dim=1) for part in parts], dim=1)
 
     def embed(self, images: Tensor, adaptation: Adaptation = UNADAPTED) -> Tensor:
         """[B, T, D] tokens, from uint8 [B, size, size, 3] or normalised [B, 3, size, size]."""
@@ -153,6 +159,12 @@ class Encoder:
         matrices = [t for t in self.folded(adaptation).edits.values() if t.ndim in (2, 4)]
         inputs: int = tokens * size * sum(matrix[0].numel() for matrix in matrices)
         return (blocks - 1) * (stream + rest + scores) + blocks * (stream + keys_values) + inputs
+
+    def _frozen_feature_and_layout(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        middle = layout_depth(self.depth)
+        x = self.advance(self.embed(images), middle)
+        layout = self._cells @ self._norm(self._layers, "norm", x[:, self.embedding.leading :])
+        return self.features(x, start=middle), layout.flatten(1)
 
     def _run(
         self, x: Tensor, adaptation: Adaptation, layers: _Layers, start: int

@@ -7,18 +7,20 @@ from fsl_wfrm.adapters.ett import ETT
 from fsl_wfrm.adapters.lora import LoRA
 from fsl_wfrm.adapters.readout import CosineReadout, LinearReadout, Readout
 from fsl_wfrm.adapters.scaleshift import ScaleShift
+from fsl_wfrm.fewshot.blend import Blend
 from fsl_wfrm.fewshot.choosing import choose_method
 from fsl_wfrm.fewshot.heads import EuclideanPrototypes, HeadState, Linear, Prototypes, ProxyAnchor
 from fsl_wfrm.fewshot.methods import Method
 from fsl_wfrm.fewshot.schedule import Schedule
 from fsl_wfrm.fewshot.views import Views
-from fsl_wfrm.risk import Perturbation
+from fsl_wfrm.risk import Perturbation, RelativeWFRM
 
 __all__ = [
     "ETT",
     "Adaptation",
     "AdapterState",
     "AllWeights",
+    "Blend",
     "CosineReadout",
     "Edits",
     "EuclideanPrototypes",
@@ -32,6 +34,7 @@ __all__ = [
     "Prototypes",
     "ProxyAnchor",
     "Readout",
+    "RelativeWFRM",
     "ScaleShift",
     "Schedule",
     "Setup",

@@ -46,6 +46,25 @@ class WFRM(Perturbation):
 
 
 @dataclass(frozen=True)
+class RelativeWFRM(Perturbation):
+    """WFRM whose radius is `rho` times each feature's own length, so that it has no unit."""
+
+    rho: float = 0.4
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.rho > 1:
+            raise ValueError(
+                f"This method's rho is a share of a feature's length, so at most 1, not {self.rho}. "
+                "Give each method its own, as in wfrm@rho=10,wfrm-plus@rho=0.4."
+            )
+
+    def epsilon(self, loss_fn: LossFunction, features: Tensor) -> Tensor:
+        step = _l2_ascent(_gradient(loss_fn, features), self.rho)
+        return (step * _lengths(features.detach())).to(features.dtype)
+
+
+@dataclass(frozen=True)
 class FGSM(Perturbation):
     """FGSM-F: `rho` times the gradient's sign, so a step of L2 length rho·√dim."""
 

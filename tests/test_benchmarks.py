@@ -2,17 +2,20 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import accuracy, dg_speed, speed
+from benchmarks import ablation, accuracy, dg_speed, speed
 from benchmarks.contenders import Plain, timm_model
+from fsl_wfrm import evaluate
 from fsl_wfrm.adapters.architecture import Conventions
 from fsl_wfrm.adapters.backbone import Backbone, load_backbone
 from fsl_wfrm.adapters.kernels import Kernels, plain_attention
 from fsl_wfrm.adapters.vit import Encoder
+from fsl_wfrm.episodes.convert import convert
 from fsl_wfrm.fewshot.finetune import Tuner
 from fsl_wfrm.fewshot.methods import METHODS
 from fsl_wfrm.results import load_run
@@ -81,4 +84,27 @@ def test_the_accuracy_table_pairs_methods_and_resumes(tiny_backbone, tmp_path, c
     assert rates == {5e-3, 1e-3}
     monkeypatch.delattr(Tuner, "step")
     accuracy.main(flags)
+    assert capsys.readouterr().out == table
+
+
+def test_the_ablation_scores_as_evaluate_does_and_resumes(
+    tiny_backbone, tmp_path, capsys, monkeypatch
+):
+    store = convert(write_classes(tmp_path / "a", dict.fromkeys("abcde", 17)), tmp_path / "a.h5")
+    flags = [str(store), "--out", str(tmp_path / "log"), "--backbone", str(tiny_backbone)]
+    flags += ["--shot", "2", "--episodes", "1"]
+    ablation.main(flags)
+    table, scores = capsys.readouterr().out, json.loads((tmp_path / "log").read_text())["scores"]
+    plus = METHODS["wfrm-plus"]
+    methods = {
+        "`wfrm-plus`": plus,
+        "No layout": replace(plus, blend=replace(plus.blend, layout_weight=0)),
+        "Prototypes in place of the blend": replace(plus, blend=None),
+        "`protonet`": "protonet",
+    }
+    options = {"backbone": tiny_backbone, "image_size": 112, "precision": "fp32"}
+    for row in evaluate(store, methods, 1, way=5, shot=2, query=15, **options).summary():
+        assert scores[row["method"]] == pytest.approx(row["accuracy"])
+    monkeypatch.delattr(Tuner, "step")
+    ablation.main(flags)
     assert capsys.readouterr().out == table

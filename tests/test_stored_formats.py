@@ -14,7 +14,7 @@ from fsl_wfrm.results import load_run
 from fsl_wfrm.results.render import render
 from tests.helpers import DATA, picture, save_timm_folder
 
-V1, V2, V3 = DATA / "v1", DATA / "v2", DATA / "v3"
+V1, V2, V3, V4 = (DATA / f"v{version}" for version in range(1, 5))
 
 
 def test_a_version_1_store():
@@ -98,6 +98,13 @@ def test_a_version_2_model():
 def test_a_version_3_model(name, expected, tiny_backbone):
     classifier = FewShotClassifier.load(V3 / f"{name}.safetensors", backbone=tiny_backbone)
     probabilities = classifier.predict_proba([picture(label, 9, (50, 40)) for label in range(2)])
+    np.testing.assert_allclose(probabilities, expected, atol=1e-4)
+
+
+def test_a_version_4_model(tiny_backbone):
+    classifier = FewShotClassifier.load(V4 / "plus.safetensors", backbone=tiny_backbone)
+    probabilities = classifier.predict_proba([picture(label, 9, (50, 40)) for label in range(2)])
+    expected = [[0.00059, 0.00023, 0.99918], [0.58991, 0.00035, 0.40974]]
     np.testing.assert_allclose(probabilities, expected, atol=1e-4)
 
 

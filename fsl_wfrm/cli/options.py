@@ -35,12 +35,12 @@ BACKBONES = "dinov2-small, dino-vits16, a timm ViT, a Hugging Face repository, o
 Backbone = Annotated[str, Option(help=BACKBONES)]
 ImageSize = Annotated[int, Option(help="Pixels a side; a multiple of the patch size.")]
 METHODS = (
-    "protonet, protonet-euclidean, ett, fgsm-f, wfrm, dipa, ln-tune, lora, linear-probe, pmf. "
-    "Add a perturbation as in lora+wfrm, or a setting as in fgsm-f@rho=0.51."
+    "protonet, protonet-euclidean, ett, fgsm-f, wfrm, wfrm-plus, dipa, ln-tune, lora, "
+    "linear-probe, pmf. Add a perturbation as in lora+wfrm, or a setting as in fgsm-f@rho=0.51."
 )
 _STEPS = "Fine-tuning steps.{} [default: the method's; 40 for wfrm]"
 _RATE = "Learning rate.{} [default: the method's; 0.001 for wfrm]"
-_RHO = "Perturbation radius.{} [default: 10; fgsm-f 0.01]"
+_RHO = "Perturbation radius.{} [default: 10; fgsm-f 0.01; wfrm-plus 0.4 of a feature's length]"
 _ALPHA = "Weight of the perturbed loss.{} [default: 0.5]"
 Steps = Annotated[int | None, Option(help=_STEPS.format(""))]
 Rate = Annotated[float | None, Option("--lr", help=_RATE.format(""))]

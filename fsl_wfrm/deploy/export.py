@@ -41,6 +41,8 @@ def export_onnx(model: Model | NetworkModel, path: Path) -> None:
     predictor = model.predictor().eval()
     shape = (3, 3, model.image_size, model.image_size)
     images = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    # Before tracing, so that whatever the encoder caches is made of real tensors.
+    checks = [(batch, predictor.probabilities(batch).numpy()) for batch in (images[:1], images)]
     with _quietly():
         program = torch.onnx.export(
             predictor,
@@ -70,9 +72,8 @@ def export_onnx(model: Model | NetworkModel, path: Path) -> None:
 
     content = proto.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    for batch in (images[:1], images):
+    for batch, expected in checks:
         (exported,) = session.run(None, {"images": batch.numpy()})
-        expected = predictor.probabilities(batch).numpy()
         tolerance = _TOLERANCE * max(1, np.abs(expected).max())
         np.testing.assert_allclose(exported, expected, atol=tolerance, err_msg="Export is faulty.")
     with replacing(path) as temporary:

@@ -74,13 +74,14 @@ class Predictor(BasePredictor):
     def __init__(
         self, model: Model, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
     ) -> None:
-        encoder = Encoder(
-            model.backbone, model.image_size, device, dtype, edits=model.adaptation.edits
-        )
+        adaptation, baked = model.adaptation, {}
+        if not adaptation.blended:  # A blend needs the unedited weights too.
+            adaptation, baked = replace(adaptation, edits={}), dict(adaptation.edits)
+        encoder = Encoder(model.backbone, model.image_size, device, dtype, edits=baked)
         batch_size = max(1, _TOKENS_PER_BATCH[encoder.device.type] // encoder.token_count)
         super().__init__(encoder.device, model.image_size, batch_size)
         self.encoder = encoder
-        self.adaptation = replace(model.adaptation, edits={}).map(lambda tensor: tensor.to(device))
+        self.adaptation = encoder.folded(adaptation.map(lambda tensor: tensor.to(device)))
         self.readout = model.readout.to(device)
 
     def forward(self, images: Tensor) -> Tensor:

@@ -21,9 +21,9 @@ from fsl_wfrm.errors import InputError, first_line, require_format
 from fsl_wfrm.plain import StrPath
 
 FORMAT = "fsl-wfrm-model"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # A file carries the oldest version that can hold it, so that earlier releases open what they can.
-_ETT_VERSION, _NETWORK_VERSION, _EDITS_VERSION = 1, 2, 3
+_ETT_VERSION, _NETWORK_VERSION, _EDITS_VERSION, _BLEND_VERSION = 1, 2, 3, 4
 
 
 def is_model_file(path: Path) -> bool:
@@ -72,6 +72,8 @@ def save_model(model: Model, path: Path, *, embed_backbone: bool = False) -> Non
     version = _ETT_VERSION
     if adaptation.edits or adaptation.class_tokens > 1 or isinstance(readout, LinearReadout):
         version, description["class_tokens"] = _EDITS_VERSION, int(adaptation.class_tokens)
+    if adaptation.blended:
+        version, description["blended"] = _BLEND_VERSION, True
     _write(path, version, json.dumps(description), tensors)
 
 
@@ -209,7 +211,9 @@ class ModelFile:
             backbone=self._backbone(backbone),
             image_size=self.description["preprocessing"]["image_size"],
             adaptation=Adaptation.of(
-                self.group("adaptation"), self.description.get("class_tokens", 1)
+                self.group("adaptation"),
+                self.description.get("class_tokens", 1),
+                self.description.get("blended", False),
             ),
             readout=readout,
             classes=tuple(self.description["classes"]),

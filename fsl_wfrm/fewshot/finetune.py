@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -161,9 +161,13 @@ class Tuner(HeadTuner):
     @torch.no_grad()
     def fitted(self, losses: tuple[float, ...], final: Encoder) -> Fitted:
         adaptation = self.adapter.eval()().map(lambda tensor: tensor.detach().clone())
+        blend = self.method.blend
+        adaptation = replace(adaptation, blended=blend is not None)
         folded = final.folded(adaptation)
         features = self.chunking.map(lambda chunk: final.encode(chunk, folded), self.images)
-        return Fitted(adaptation, self.readout(features), losses)
+        if blend is None:
+            return Fitted(adaptation, self.readout(features), losses)
+        return Fitted(adaptation, blend.readout(features, self.labels, final.width), losses)
 
     def _support_gradients(self) -> Tensor:
         self.zero_grad()

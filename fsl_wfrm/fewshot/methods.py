@@ -9,11 +9,14 @@ from fsl_wfrm.adapters.ett import ETT
 from fsl_wfrm.adapters.lora import LoRA
 from fsl_wfrm.adapters.scaleshift import ScaleShift
 from fsl_wfrm.errors import InputError
+from fsl_wfrm.fewshot.blend import Blend
 from fsl_wfrm.fewshot.heads import EuclideanPrototypes, Head, Linear, Prototypes, ProxyAnchor
 from fsl_wfrm.fewshot.schedule import Schedule
 from fsl_wfrm.fewshot.views import Views
 from fsl_wfrm.plain import as_json
-from fsl_wfrm.risk import FGSM, WFRM, Perturbation
+from fsl_wfrm.risk import FGSM, WFRM, Perturbation, RelativeWFRM
+
+_KINDS = {"perturbation": Perturbation, "schedule": Schedule, "views": Views, "blend": Blend}
 
 
 @dataclass(frozen=True)
@@ -25,10 +28,13 @@ class Method:
     perturbation: Perturbation | None = None
     schedule: Schedule = field(default_factory=Schedule)
     views: Views | None = None
+    blend: Blend | None = None
 
     def __post_init__(self) -> None:
         if self.views is not None and self.adapter is None:
             raise InputError("Views need an adapter, since frozen images are encoded only once.")
+        if self.blend is not None and self.adapter is None:
+            raise InputError("A Blend needs an adapter, since it mixes tuned and frozen features.")
         self.describe()
 
     @property
@@ -55,11 +61,11 @@ class Method:
         for name in ("head_lr_ratio", "optimiser"):
             if described["schedule"][name] == getattr(Schedule, name):
                 del described["schedule"][name]
-        return {name: part for name, part in described.items() if part or name != "views"}
+        return {k: part for k, part in described.items() if part or k not in ("views", "blend")}
 
 
 def _describe(role: str, part: Any) -> dict[str, Any]:
-    needed = {"perturbation": Perturbation, "schedule": Schedule, "views": Views}.get(role)
+    needed = _KINDS.get(role)
     # An undecorated subclass would inherit its parent's fields, and hide its own from the record.
     is_dataclass = "__dataclass_fields__" in vars(type(part))
     if not is_dataclass or not (isinstance(part, needed) if needed else hasattr(part, "start")):
@@ -89,6 +95,14 @@ METHODS = {
     "ett": _ETT,
     "fgsm-f": replace(_ETT, perturbation=FGSM()),
     "wfrm": replace(_ETT, perturbation=WFRM()),
+    "wfrm-plus": Method(
+        LayerNorms(),
+        _COSINE,
+        RelativeWFRM(),
+        Schedule(steps=14, lr=2e-3, adapter_lr_ratio=1.0),
+        Views(crop=0.25),
+        Blend(),
+    ),
     "dipa": Method(
         ScaleShift(),
         ProxyAnchor(),

@@ -63,8 +63,8 @@ def test_no_damage_goes_unnoticed(toy_model, tmp_path):
 
 def test_newer_and_foreign_files_are_refused(toy_model, tiny_backbone, tmp_path):
     with safe_open(toy_model, "pt") as file:
-        save_file(load_file(toy_model), tmp_path / "m", file.metadata() | {"format_version": "4"})
-    with pytest.raises(InputError, match=r"format version 4.*Upgrade"):
+        save_file(load_file(toy_model), tmp_path / "m", file.metadata() | {"format_version": "99"})
+    with pytest.raises(InputError, match=r"format version 99.*Upgrade"):
         FewShotClassifier.load(tmp_path / "m")
     with pytest.raises(InputError, match="not an fsl-wfrm model"):
         FewShotClassifier.load(tiny_backbone)
