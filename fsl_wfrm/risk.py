@@ -55,7 +55,7 @@ class RelativeWFRM(Perturbation):
         super().__post_init__()
         if self.rho > 1:
             raise ValueError(
-                f"This method's rho is a share of a feature's length, so at most 1, not {self.rho}. "
+                f"Here rho is a share of a feature's length, so at most 1, not {self.rho}. "
                 "Give each method its own, as in wfrm@rho=10,wfrm-plus@rho=0.4."
             )
 
