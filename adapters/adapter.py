@@ -70,6 +70,8 @@ def start_adapter(adapter: Adapter, setup: Setup) -> AdapterState:
         tensor.data = tensor.data.clone()  # It may be one of the backbone's own weights.
     adaptation = require_kind(f"{name}'s state", state(), Adaptation)
     encoder.check(adaptation)
+    if adaptation.blended:
+        raise InputError(f"{name} must leave `blended` alone. Give the method a Blend instead.")
     learns = any(tensor.requires_grad for tensor in adaptation.tensors().values())
     if not learns or not list(state.parameters()):
         raise InputError(

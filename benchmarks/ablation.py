@@ -6,13 +6,14 @@ JSON lines.
 
 import argparse
 import json
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Container, Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
 import torch
+from torch import Tensor
 
 from fsl_wfrm.adapters.backbone import load_backbone
 from fsl_wfrm.adapters.hardware import choose_device
@@ -38,25 +39,36 @@ TRAININGS = {
     "No crops": replace(PLUS, views=None),
     "`protonet`": PROTONET,
 }
+UNBLENDED = "Prototypes in place of the blend"
+ROWS = [*BLENDS, UNBLENDED, *TRAININGS]
 
 
 def variants(
-    encoder: Encoder, support: torch.Tensor, labels: torch.Tensor, queries: torch.Tensor, seed: int
-) -> Iterator[tuple[str, torch.Tensor]]:
+    encoder: Encoder,
+    support: Tensor,
+    labels: Tensor,
+    queries: Tensor,
+    seed: int,
+    wanted: Container[str],
+) -> Iterator[tuple[str, Tensor]]:
     """Each row's name, and its logits for the queries."""
-    adaptation = fine_tune(encoder, PLUS, support, labels, seed=seed).adaptation
-    known, asked = (encode(encoder, images, adaptation) for images in (support, queries))
-    for name, blend in BLENDS.items():
-        yield name, blend.readout(known, labels, encoder.width).logits(asked)
-    plain = replace(adaptation, blended=False)
-    known, asked = (encode(encoder, images, plain) for images in (support, queries))
-    yield "Prototypes in place of the blend", fit_frozen(PROTONET, known, labels).logits(asked)
+    if any(name in wanted for name in (*BLENDS, UNBLENDED)):
+        adaptation = fine_tune(encoder, PLUS, support, labels, seed=seed).adaptation
+        known, asked = (encode(encoder, images, adaptation) for images in (support, queries))
+        for name, blend in BLENDS.items():
+            yield name, blend.readout(known, labels, encoder.width).logits(asked)
+        plain = replace(adaptation, blended=False)
+        known, asked = (encode(encoder, images, plain) for images in (support, queries))
+        yield UNBLENDED, fit_frozen(PROTONET, known, labels).logits(asked)
     for name, method in TRAININGS.items():
-        fitted = fine_tune(encoder, method, support, labels, seed=seed)
-        yield name, fitted.logits(encode(encoder, queries, fitted.adaptation))
+        if name in wanted:
+            fitted = fine_tune(encoder, method, support, labels, seed=seed)
+            yield name, fitted.logits(encode(encoder, queries, fitted.adaptation))
 
 
-def score(encoder: Encoder, store: Store, shot: int, index: int) -> dict[str, float]:
+def score(
+    encoder: Encoder, store: Store, shot: int, index: int, wanted: Container[str]
+) -> dict[str, float]:
     split = "val" if store.spec.class_ids("val") else "test"
     sampler = Sampler(store, split=split, way=5, shot=shot, query=15)
     episode = sampler.episode(index)
@@ -66,13 +78,13 @@ def score(encoder: Encoder, store: Store, shot: int, index: int) -> dict[str, fl
     )
     labels = torch.tensor(episode.support_labels, device=encoder.device)
     truth = torch.tensor(episode.query_labels, device=encoder.device)
-    rows = variants(encoder, support, labels, queries, sampler.learning_seed(index))
+    rows = variants(encoder, support, labels, queries, sampler.learning_seed(index), wanted)
     return {name: 100 * (logits.argmax(1) == truth).double().mean().item() for name, logits in rows}
 
 
 def table(episodes: list[dict[str, float]]) -> str:
     lines = [["Recipe", "Accuracy", "Paired change"]]
-    for name in episodes[0]:
+    for name in ROWS:
         changes = [scores[name] - scores[WHOLE] for scores in episodes]
         change, width = mean_and_ci95(changes, student=True)
         paired = f"{change:+.1f}" + ("" if width is None else f" ± {width:.1f}")
@@ -98,14 +110,18 @@ def main(arguments: list[str] | None = None) -> None:
         stores = [stack.enter_context(Store(path)) for path in options.stores]
         log = stack.enter_context(options.out.open("a+", encoding="utf-8"))
         log.seek(0)
-        done, episodes = [json.loads(line) for line in log], []
+        done, episodes = [], []
+        for line in log:
+            with suppress(json.JSONDecodeError):  # A killed run may have left half a line.
+                done.append(json.loads(line))
         for index in range(options.episodes):
             for store in stores:
                 key = {"store": store.fingerprint, "name": store.name, "index": index, **setting}
-                scores = next((line["scores"] for line in done if line["key"] == key), None)
-                if scores is None:
-                    scores = score(encoder, store, options.shot, index)
-                    print(json.dumps({"key": key, "scores": scores}), file=log, flush=True)
+                scores = next((line["scores"] for line in done[::-1] if line["key"] == key), {})
+                if missing := set(ROWS) - set(scores):
+                    scores |= score(encoder, store, options.shot, index, missing)
+                    log.write("\n" + json.dumps({"key": key, "scores": scores}))
+                    log.flush()
                 episodes.append(scores)
     print(table(episodes))
 

@@ -106,5 +106,7 @@ def test_the_ablation_scores_as_evaluate_does_and_resumes(
     for row in evaluate(store, methods, 1, way=5, shot=2, query=15, **options).summary():
         assert scores[row["method"]] == pytest.approx(row["accuracy"])
     monkeypatch.delattr(Tuner, "step")
+    with (tmp_path / "log").open("a") as log:
+        log.write('\n{"key": {"sto')
     ablation.main(flags)
     assert capsys.readouterr().out == table

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsl_wfrm.adapters.adaptation import Adaptation
+from fsl_wfrm.adapters.adaptation import Adaptation, fold
 from fsl_wfrm.adapters.backbone import Backbone
 from fsl_wfrm.adapters.hardware import own_modes
 from fsl_wfrm.adapters.readout import Readout
@@ -36,7 +36,11 @@ class Model:
         return describe_pixels(self.image_size, conventions.mean, conventions.std)
 
     def weight_count(self) -> int:
-        return sum(weight.numel() for weight in self.backbone.model.parameters())
+        own = self.backbone.model.state_dict()
+        # A blend keeps both forms of each edited weight.
+        edited = fold(self.adaptation.edits, own) if self.adaptation.blended else {}
+        parts = own, edited, self.readout.tensors()
+        return sum(weight.numel() for part in parts for weight in part.values())
 
     def predictor(
         self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32

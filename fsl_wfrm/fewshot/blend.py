@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fsl_wfrm.adapters.layout import CELLS
 from fsl_wfrm.adapters.readout import LinearReadout
-from fsl_wfrm.errors import require_between, require_positive
+from fsl_wfrm.errors import InputError, require_between, require_positive
 
 
 @dataclass(frozen=True)
@@ -34,27 +34,48 @@ class Blend:
 
     def readout(self, support: Tensor, labels: Tensor, width: int) -> LinearReadout:
         """From features that a backbone of this `width` gave with a `blended` adaptation."""
-        first = support.shape[1] - (1 + CELLS) * width
-        tuned, frozen = support[:, :first].double(), support[:, first:]
-        emphasis = torch.ones_like(frozen[0], dtype=torch.float64)
+        tuned, frozen = (part.to(torch.float64, copy=True) for part in halves(support, width))
+        emphasis = torch.ones_like(frozen[0])
         emphasis[width:] = self.layout_weight**0.5
         own_weight, own_bias = _ridge_classifier(tuned, labels, self.ridge)
-        frozen_weight, frozen_bias = _ridge_classifier(frozen * emphasis, labels, self.ridge)
+        frozen_weight, frozen_bias = _ridge_classifier(frozen.mul_(emphasis), labels, self.ridge)
         share = self.frozen_share
         weight = torch.cat([(1 - share) * own_weight, share * frozen_weight * emphasis], dim=1)
         bias = own_bias.lerp(frozen_bias, share)
         return LinearReadout(*((self.scale * part).to(support.dtype) for part in (weight, bias)))
 
 
+def halves(features: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """Of blended features: the tuned backbone's columns, and the frozen one's."""
+    first = features.shape[1] - (1 + CELLS) * width
+    return features[:, :first], features[:, first:]
+
+
+def require_room(images: int, width: int, spare: int) -> None:
+    """The regressions cannot go in chunks, so ask before training and not after it."""
+    columns = (2 + CELLS) * width
+    # The features in float32 and in float64, then a square matrix and its factors.
+    needed = 12 * images * columns + 16 * min(images, columns) ** 2
+    if needed > spare:
+        raise InputError(
+            f"Blending {images} support images needs {(needed - spare) / 1e9:.2f}GB more memory "
+            "than is spare. Free some, raise --max-memory, or use --method wfrm."
+        )
+
+
 def _ridge_classifier(rows: Tensor, labels: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
-    """The weight and bias that regress one-hot labels, with classes weighing the same."""
+    """The weight and bias that regress one-hot labels, with classes weighing the same.
+
+    `rows` is overwritten.
+    """
     targets = F.one_hot(labels).to(rows.dtype)
-    sizes, way = targets @ targets.sum(dim=0), targets.shape[1]
-    centre = (1 / sizes) @ rows / way
-    rows = rows - centre
-    gram = rows @ rows.T
-    variance = (gram.diagonal() / sizes).sum() / way
+    shares, way = 1 / (targets @ targets.sum(dim=0)), targets.shape[1]
+    centre, roots = shares @ rows / way, shares.sqrt()[:, None]
+    rows, targets = rows.sub_(centre).mul_(roots), (targets - 1 / way) * roots
+    is_wide = len(rows) < rows.shape[1]  # Either product gives the answer. Take the smaller.
+    square = rows @ rows.T if is_wide else rows.T @ rows
     # The floor keeps rounding errors between identical images from being fitted.
-    gram.diagonal().add_(ridge * variance.clamp(min=1e-6) * sizes)
-    weight = torch.linalg.solve_ex(gram, targets - 1 / way).result.T @ rows
+    square.diagonal().add_(ridge * (square.trace() / way).clamp(min=1e-6))
+    solved = torch.linalg.solve_ex(square, targets if is_wide else rows.T @ targets).result
+    weight = solved.T @ rows if is_wide else solved.T
     return weight, -weight @ centre

@@ -14,8 +14,10 @@ from fsl_wfrm.adapters.hardware import own_random_stream
 from fsl_wfrm.adapters.readout import Readout
 from fsl_wfrm.adapters.vit import Encoder
 from fsl_wfrm.errors import DivergenceError, InputError, require_kind
+from fsl_wfrm.fewshot.blend import require_room
 from fsl_wfrm.fewshot.chunks import Chunking
 from fsl_wfrm.fewshot.heads import HeadState
+from fsl_wfrm.fewshot.memory import spare_bytes
 from fsl_wfrm.fewshot.methods import Method
 from fsl_wfrm.fewshot.views import DRAWS
 from fsl_wfrm.risk import wfrm_loss
@@ -211,6 +213,8 @@ def fine_tune(
         chunking = chunking or Chunking.plan(final, UNADAPTED, max_memory)
         return fit_frozen(method, chunking.map(final.encode, images), labels, seed, on_step)
 
+    if method.blend is not None:
+        require_room(len(images), final.width, spare_bytes(final.device, max_memory))
     with _training(method, encoder.device, seed):
         tuner = Tuner(encoder, method, images, labels, seed, chunking, max_memory)
         losses = _take_steps(tuner.step, method.schedule.steps, on_step)

@@ -62,7 +62,7 @@ class FitSettings:
         if found.frozen_suffices:
             return "protonet", "the frozen model already tells these classes apart"
         # They mean other things to wfrm-plus: a rho of 10, for one, would be ten features long.
-        if given := [name for name in SETTINGS if getattr(self, name) is not None]:
+        if given := [name for name in ("lr", "rho") if getattr(self, name) is not None]:
             return "wfrm", f"--{given[0]} is taken as a setting of wfrm"
         if found.frozen is None:
             return "wfrm-plus", "nothing shows that the frozen model is good enough"

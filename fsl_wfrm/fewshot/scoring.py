@@ -16,6 +16,7 @@ from fsl_wfrm.episodes import Episode, Store
 from fsl_wfrm.episodes.images import paper_pixels, squash
 from fsl_wfrm.episodes.parallel import map_ahead
 from fsl_wfrm.errors import DivergenceError
+from fsl_wfrm.fewshot.blend import halves
 from fsl_wfrm.fewshot.finetune import Fitted, encode, fine_tune, fit_frozen
 from fsl_wfrm.fewshot.methods import Method
 from fsl_wfrm.progress import Meter
@@ -127,6 +128,8 @@ class Scorer:
                 raise DivergenceError(
                     f'{name} failed on episode {episode.index} of "{self.store.name}". {error}'
                 ) from error
+            if fitted.adaptation.blended:  # The plot shows what was learned.
+                queries, _ = halves(queries, self.encoder.width)
             hits = logits.argmax(dim=1).cpu() == torch.tensor(episode.query_labels)
             yield Score(
                 dataset=self.store.name,

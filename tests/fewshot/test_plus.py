@@ -11,10 +11,23 @@ from sklearn.linear_model import Ridge
 
 from fsl_wfrm import FewShotClassifier, InputError, evaluate
 from fsl_wfrm.deploy.modelfile import ModelFile
+from fsl_wfrm.fewshot import finetune
 from fsl_wfrm.fewshot.chunks import Chunking
 from fsl_wfrm.fewshot.finetune import encode, fine_tune
 from fsl_wfrm.fewshot.views import DRAWS
-from fsl_wfrm.parts import ETT, AllWeights, Blend, RelativeWFRM, ScaleShift, choose_method
+from fsl_wfrm.parts import (
+    ETT,
+    AllWeights,
+    Blend,
+    LayerNorms,
+    Method,
+    Prototypes,
+    RelativeWFRM,
+    ScaleShift,
+    Schedule,
+    Views,
+    choose_method,
+)
 from tests.fewshot.test_extending import QUERIES, exported
 from tests.fewshot.test_rivals import IMAGES, LABELS, VARIANTS, encoder_of, prototype_loss, train
 from tests.helpers import DEVICES, picture, tiny_vit
@@ -66,6 +79,37 @@ def test_the_whole_recipe_is_what_the_manual_says(variant, size, device):
     assert fitted.losses == pytest.approx(losses, rel=1e-4)
     logits = fitted.logits(encode(encoder, queries, fitted.adaptation)).cpu()
     np.testing.assert_allclose(logits, blend.scale * expected, atol=1e-3)
+
+
+def test_the_recipes_settings_stay_those_that_runs_have_stored():
+    assert (
+        Method(
+            LayerNorms(),
+            Prototypes(scale=10, projection=False),
+            RelativeWFRM(rho=0.4, alpha=0.5),
+            Schedule(steps=14, lr=2e-3, adapter_lr_ratio=1, adapter_weight_decay=0.01, eps=1e-4),
+            Views(crop=0.25),
+            Blend(frozen_share=0.4, layout_weight=0.5, ridge=0.06, scale=12),
+        )
+        == PLUS
+    )
+
+
+def test_more_images_than_columns_give_the_same_regression():
+    random = np.random.RandomState(0)
+    support, labels = random.normal(size=(60, 36)), np.repeat(range(3), [1, 9, 50])
+    blend = Blend(frozen_share=0.25, layout_weight=1, ridge=0.1, scale=1)
+    rows = torch.from_numpy(support)
+    logits = blend.readout(rows, torch.from_numpy(labels), 2).logits(rows)
+    tuned, frozen = (ridge_scores(half, labels, half, 0.1) for half in np.hsplit(support, [2]))
+    np.testing.assert_allclose(logits, 0.75 * tuned + 0.25 * frozen, atol=1e-10)
+
+
+def test_too_little_memory_for_the_blend_is_found_before_training(monkeypatch):
+    monkeypatch.setattr(finetune, "spare_bytes", lambda *_: 10_000)
+    monkeypatch.delattr(finetune, "Tuner")
+    with pytest.raises(InputError, match=r"Blending 8 support images.*--max-memory"):
+        fine_tune(encoder_of(tiny_vit()), PLUS, IMAGES, LABELS)
 
 
 def test_a_relative_radius_follows_each_features_length():

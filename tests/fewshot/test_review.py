@@ -51,7 +51,8 @@ def test_wilsons_interval_matches_scipy(right, total):
         (Estimate(19, 20), {"rho": 10}, "protonet"),
         (Estimate(18, 20), {}, "wfrm-plus"),
         (None, {}, "wfrm-plus"),
-        *((Estimate(18, 20), {name: 1}, "wfrm") for name in ("steps", "lr", "rho", "alpha")),
+        *((Estimate(18, 20), {name: 1}, "wfrm") for name in ("lr", "rho")),
+        (Estimate(18, 20), {"steps": 5, "alpha": 1}, "wfrm-plus"),
     ],
 )
 def test_the_documented_rule_of_auto(frozen, given, method):
