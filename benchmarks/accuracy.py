@@ -23,7 +23,7 @@ SETS = {
     "vgg_flower": "vgg_flower",
 }
 # A sign step of 0.51 = 10/√384 is as long as WFRM's on a ViT-S.
-METHODS = "protonet,linear-probe,ett,fgsm-f@rho=0.51,wfrm,ln-tune,lora,dipa,pmf"
+METHODS = "protonet,linear-probe,ett,fgsm-f@rho=0.51,wfrm,wfrm-plus,ln-tune,lora,dipa,pmf"
 BASELINE = "wfrm"
 
 

@@ -92,6 +92,5 @@ def _describe(fitter: "Fitter") -> str:
     if review.frozen and (rest := sum(review.counts.values()) - review.frozen.total):
         lines.append(f"  It leaves out {rest} image(s) that are copies, or alone in their class.")
 
-    settings = fitter.settings
-    reason = f", because {settings.choice(review)[1]}" if settings.method == "auto" else ""
+    reason = f", because {review.choice[1]}" if fitter.settings.method == "auto" else ""
     return "\n".join([*lines, f"Method: {fitter.method_name}{reason}"])

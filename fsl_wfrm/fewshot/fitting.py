@@ -18,7 +18,7 @@ from fsl_wfrm.fewshot.choosing import choose_method
 from fsl_wfrm.fewshot.finetune import Fitted, encode, fine_tune, fit_frozen
 from fsl_wfrm.fewshot.memory import parse_size
 from fsl_wfrm.fewshot.methods import METHODS, Method
-from fsl_wfrm.fewshot.review import Estimate, Review, distinct_rows, review
+from fsl_wfrm.fewshot.review import Estimate, distinct_rows, review
 from fsl_wfrm.fewshot.supportset import SupportSet
 from fsl_wfrm.plain import as_json
 from fsl_wfrm.progress import Meter, OnProgress, ignore_progress
@@ -57,17 +57,6 @@ class FitSettings:
         choose_device(self.device)
         parse_size(self.max_memory)
 
-    def choice(self, found: Review) -> tuple[str, str]:
-        """The method for `auto`, and why."""
-        if found.frozen_suffices:
-            return "protonet", "the frozen model already tells these classes apart"
-        # They mean other things to wfrm-plus: a rho of 10, for one, would be ten features long.
-        if given := [name for name in ("lr", "rho") if getattr(self, name) is not None]:
-            return "wfrm", f"--{given[0]} is taken as a setting of wfrm"
-        if found.frozen is None:
-            return "wfrm-plus", "nothing shows that the frozen model is good enough"
-        return "wfrm-plus", "the frozen model leaves room to improve"
-
     def configured(self, name: str | Method) -> Method:
         return choose_method(name, steps=self.steps, lr=self.lr, rho=self.rho, alpha=self.alpha)
 
@@ -95,7 +84,7 @@ class Fitter:
                 meter.advance(len(batch))
         self._frozen = torch.cat(parts)
         self.review = review(support, self._frozen)
-        chosen = settings.choice(self.review)[0] if settings.method == "auto" else settings.method
+        chosen = self.review.choice[0] if settings.method == "auto" else settings.method
         self.method_name = CUSTOM if isinstance(chosen, Method) else chosen
         self.method = settings.configured(chosen)
 

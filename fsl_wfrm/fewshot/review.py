@@ -7,11 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fsl_wfrm.adapters.adapter import class_means
 from fsl_wfrm.deploy.model import Label
 from fsl_wfrm.fewshot.supportset import SupportSet
 from fsl_wfrm.results.statistics import wilson_interval
 
-_GOOD_FROM = 95  # A frozen model that scores this leaves too little to gain.
+# When `auto` fine-tunes. docs/results.md has the measurements behind these.
+GOOD_FROM = 95
+WEAK_UP_TO = 75
+CROWDED_FROM = 0.3
+
 _NEIGHBOURS = 2
 _MAX_SUSPECTS = 20
 _JUDGES_LABELS_FROM = 60  # A model that is right less often than this would mostly cry wolf.
@@ -42,14 +47,27 @@ class Review:
     counts: dict[Label, int]
     frozen: Estimate | None
     """Leave-one-out, or None if no class has two different images."""
+    crowding: float
+    """The mean cosine between images of different classes. A backbone spreads out the images of a
+    domain that it knows, and gives nearly the same feature to all those of one that it does not."""
     conflicts: list[list[tuple[str, Label]]]
     """Groups of identical images, as names and labels, that have more than one label."""
     suspects: list[tuple[str, Label, Label]]
     """An image's name, its label, and the class that it looks like. Worst first."""
 
     @property
-    def frozen_suffices(self) -> bool:
-        return self.frozen is not None and self.frozen.accuracy >= _GOOD_FROM
+    def choice(self) -> tuple[str, str]:
+        """The method for `auto`, and why."""
+        if self.frozen is None:
+            return "protonet", "fine-tuning needs more than one image a class"
+        if self.frozen.accuracy >= GOOD_FROM:
+            return "protonet", "the frozen model already tells these classes apart"
+        if self.frozen.accuracy <= WEAK_UP_TO:
+            return "wfrm", "the frozen model is weak on these images"
+        crowding = f"(crowding {self.crowding:.2f}; fine-tuning starts at {CROWDED_FROM})"
+        if self.crowding < CROWDED_FROM:
+            return "protonet", f"the backbone already knows this kind of image {crowding}"
+        return "wfrm", f"this kind of image is new to the backbone {crowding}"
 
     def warnings(self) -> list[str]:
         return [
@@ -87,7 +105,7 @@ def review(support: SupportSet, features: Tensor) -> Review:
 
     counts = dict(zip(classes, support.counts(), strict=True))
     if not rows:
-        return Review(counts, None, _conflicts(support), [])
+        return Review(counts, None, _crowding(unit, labels), _conflicts(support), [])
     similarity, truth = torch.stack(similarities), labels[rows][:, None]
     own = similarity.gather(1, truth)
     rivals = similarity.scatter(1, truth, -math.inf)
@@ -110,9 +128,17 @@ def review(support: SupportSet, features: Tensor) -> Review:
     return Review(
         counts=counts,
         frozen=frozen,
+        crowding=_crowding(unit, labels),
         conflicts=_conflicts(support),
         suspects=suspects if frozen.accuracy >= _JUDGES_LABELS_FROM else [],
     )
+
+
+def _crowding(unit: Tensor, labels: Tensor) -> float:
+    way = int(labels.max()) + 1
+    means = class_means(unit, labels, way)
+    cosines = means @ means.T
+    return float(cosines.sum() - cosines.trace()) / (way * (way - 1))
 
 
 def _conflicts(support: SupportSet) -> list[list[tuple[str, Label]]]:

@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 from sklearn.metrics.pairwise import cosine_similarity
 
-from fsl_wfrm import FewShotClassifier
+from fsl_wfrm.episodes.support import read_support
 from fsl_wfrm.fewshot import fitting
 from fsl_wfrm.fewshot.fitting import FitSettings, Fitter
-from fsl_wfrm.fewshot.review import Estimate, Review, review
+from fsl_wfrm.fewshot.review import CROWDED_FROM, Estimate, Review, review
 from fsl_wfrm.fewshot.supportset import SupportSet
 from fsl_wfrm.results.statistics import wilson_interval
-from tests.helpers import picture
+from tests.helpers import picture, shared
 
 
 @given(st.lists(st.integers(1, 4), min_size=2, max_size=7), st.integers(0, 2**31))
@@ -35,7 +35,12 @@ def test_the_estimates_equal_refitting_without_each_image(sizes, seed):
     if hits:
         assert (found.frozen.correct, found.frozen.total) == (sum(hits), len(hits))
     else:
-        assert found.frozen is None
+        assert (found.frozen, found.choice[0]) == (None, "protonet")
+    cosines, classes = cosine_similarity(features), range(len(sizes))
+    between = [
+        cosines[labels == a][:, labels == b].mean() for a in classes for b in classes if a != b
+    ]
+    assert found.crowding == pytest.approx(np.mean(between))
 
 
 @pytest.mark.parametrize(("right", "total"), [(0, 5), (5, 5), (17, 25), (1, 400)])
@@ -45,19 +50,11 @@ def test_wilsons_interval_matches_scipy(right, total):
 
 
 @pytest.mark.parametrize(
-    ("frozen", "given", "method"),
-    [
-        (Estimate(19, 20), {}, "protonet"),
-        (Estimate(19, 20), {"rho": 10}, "protonet"),
-        (Estimate(18, 20), {}, "wfrm-plus"),
-        (None, {}, "wfrm-plus"),
-        *((Estimate(18, 20), {name: 1}, "wfrm") for name in ("lr", "rho")),
-        (Estimate(18, 20), {"steps": 5, "alpha": 1}, "wfrm-plus"),
-    ],
+    ("right", "crowding", "method"),
+    [(19, 0.8, "protonet"), (18, 0.8, "wfrm"), (16, 0.1, "protonet"), (15, 0.1, "wfrm")],
 )
-def test_the_documented_rule_of_auto(frozen, given, method):
-    settings = FitSettings(**FewShotClassifier(**given).get_params())
-    assert settings.choice(Review({}, frozen, [], []))[0] == method
+def test_the_documented_rule_of_auto(right, crowding, method):
+    assert Review({}, Estimate(right, 20), crowding, [], []).choice[0] == method
 
 
 def fitter_of(classifier, images, labels):
@@ -68,11 +65,9 @@ def fitter_of(classifier, images, labels):
 NOISE = [picture(label, 0) for label in range(30)]
 
 
-@pytest.mark.parametrize(("steps", "method"), [(15, "wfrm"), (None, "wfrm-plus")])
-def test_meaningless_labels_score_at_chance_even_with_copies(steps, method, tiny):
-    classifier = tiny(method="auto", steps=steps, lr=steps and 0.01)
-    fitter = fitter_of(classifier, NOISE * 3, list("abcde") * 18)
-    assert fitter.method_name == method
+def test_meaningless_labels_score_at_chance_even_with_copies(tiny):
+    fitter = fitter_of(tiny(method="auto", steps=15), NOISE * 3, list("abcde") * 18)
+    assert fitter.method_name == "wfrm"
     for estimate in (fitter.review.frozen, fitter.validate()):
         assert estimate.total == 30
         assert estimate.accuracy < 45
@@ -97,6 +92,17 @@ def test_identical_images_under_two_labels_are_reported(tiny):
     fitter = fitter_of(tiny(), [*NOISE[:4], NOISE[0]], list("aabbc"))
     assert fitter.review.conflicts == [[("image 0", "a"), ("image 4", "c")]]
     assert fitter.validate().total == 4
+
+
+@pytest.mark.weights
+@pytest.mark.parametrize("dataset", ["cu_birds", "dtd"])
+def test_auto_leaves_the_backbone_frozen_on_real_birds_and_textures(dataset, tiny):
+    classes = list(read_support(shared(f"data/{dataset}.zip")).items())[:7]
+    pairs = [(file, name) for name, files in classes for file in files[:4]]
+    classifier = tiny(method="auto", backbone="dinov2-small", image_size=224)
+    fitter = fitter_of(classifier, *zip(*pairs, strict=True))
+    assert fitter.review.crowding < CROWDED_FROM
+    assert fitter.method_name == "protonet"
 
 
 @pytest.mark.weights
