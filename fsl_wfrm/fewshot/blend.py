@@ -15,8 +15,7 @@ from fsl_wfrm.errors import InputError, require_between, require_positive
 class Blend:
     """After the last step, two ridge classifiers take the head's place, and their logits are mixed.
 
-    One sees the tuned backbone and the other the frozen one. They are fitted apart because tuning
-    makes the support set look easier than it is, and a joint fit would trust that half alone.
+    One sees the tuned backbone and the other the frozen one.
     """
 
     frozen_share: float = 0.4
