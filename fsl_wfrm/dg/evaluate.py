@@ -7,13 +7,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from fsl_wfrm.adapters.hardware import (
     PRECISIONS,
     choose_device,
     choose_precision,
     device_name,
+    is_out_of_memory,
     own_modes,
 )
 from fsl_wfrm.adapters.pretrained import RANDOM
@@ -206,7 +205,9 @@ def evaluate_dg(
         for job in left:
             try:
                 worker.do(job)
-            except torch.OutOfMemoryError as error:
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
                 raise InputError(
                     f"Memory ran out in training {job}. Lower --batch-size or --image-size."
                 ) from error

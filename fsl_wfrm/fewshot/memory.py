@@ -65,12 +65,6 @@ def container_headroom(root: Path = Path("/")) -> Iterator[int]:
             yield limit - used + int(stats.get(files[2], 0))
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-    )
-
-
 def _return_freed_memory() -> None:
     """glibc holds on to the last episode's activations, which would count as in use."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):

@@ -4,6 +4,7 @@ import torch
 from fsl_wfrm import InputError
 from fsl_wfrm.adapters.adaptation import UNADAPTED
 from fsl_wfrm.adapters.backbone import load_backbone
+from fsl_wfrm.adapters.hardware import is_out_of_memory
 from fsl_wfrm.adapters.vit import Encoder
 from fsl_wfrm.fewshot import chunks, memory
 
@@ -63,5 +64,5 @@ def test_the_plan_follows_the_tightest_limit(tiny_backbone, monkeypatch):
 def test_a_real_failed_allocation_is_recognised():
     with pytest.raises(RuntimeError) as failure:
         torch.empty(2**60, dtype=torch.uint8)
-    assert memory.is_out_of_memory(failure.value)
-    assert not memory.is_out_of_memory(RuntimeError("shape mismatch"))
+    assert is_out_of_memory(failure.value)
+    assert not is_out_of_memory(RuntimeError("shape mismatch"))
