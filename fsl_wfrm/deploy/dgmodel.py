@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,9 +13,7 @@ from fsl_wfrm.deploy.export import export_onnx
 from fsl_wfrm.deploy.model import BasePredictor
 from fsl_wfrm.deploy.modelfile import ModelFile, require_classes
 from fsl_wfrm.deploy.network import NetworkModel
-from fsl_wfrm.deploy.predict import predict
-from fsl_wfrm.episodes.images import UnreadableImage
-from fsl_wfrm.episodes.pixels import as_images
+from fsl_wfrm.deploy.predict import predict_all
 from fsl_wfrm.errors import InputError
 from fsl_wfrm.plain import StrPath
 
@@ -59,10 +57,7 @@ class DGModel:
 
 
 def _outputs(predictor: BasePredictor, images: Any) -> NDArray[np.float32]:
-    def refuse(error: UnreadableImage) -> NoReturn:
-        raise error
-
-    rows = [row.probabilities for row in predict(predictor, as_images(images), refuse)]
+    rows = predict_all(predictor, images)
     if not rows:
         raise InputError("Give at least one image.")
     return np.stack(rows)

@@ -1,8 +1,10 @@
 """Classifying any number of images in bounded memory."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,9 @@ from numpy.typing import NDArray
 
 from fsl_wfrm.deploy.model import BasePredictor
 from fsl_wfrm.episodes.images import UnreadableImage
-from fsl_wfrm.episodes.pixels import Pixels, read_pixels
+from fsl_wfrm.episodes.pixels import Pixels, as_images, read_pixels
+from fsl_wfrm.episodes.support import report_unreadable
+from fsl_wfrm.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -46,3 +50,13 @@ def predict(
         rows = predictor.probabilities(stacked).numpy()
         for (name, pixels), row in zip(batch, rows, strict=True):
             yield Prediction(name, row, pixels)
+
+
+def predict_all(predictor: BasePredictor, images: Any) -> list[NDArray[np.float32]]:
+    """A row for every image that a Python caller gave, or one error that names all unreadable."""
+    if isinstance(images, str | os.PathLike) and Path(images).is_dir():
+        raise InputError(f"{images} is a folder. Give a list of its images, in the order you want.")
+    errors: list[UnreadableImage] = []
+    rows = [row.probabilities for row in predict(predictor, as_images(images), errors.append)]
+    report_unreadable(errors, skip=False)
+    return rows

@@ -14,10 +14,8 @@ from fsl_wfrm.adapters.hardware import choose_device
 from fsl_wfrm.deploy.export import export_onnx
 from fsl_wfrm.deploy.model import Label, Model, Predictor
 from fsl_wfrm.deploy.modelfile import ModelFile, save_model
-from fsl_wfrm.deploy.predict import predict
-from fsl_wfrm.episodes.images import UnreadableImage
+from fsl_wfrm.deploy.predict import predict_all
 from fsl_wfrm.episodes.pixels import as_images
-from fsl_wfrm.episodes.support import report_unreadable
 from fsl_wfrm.errors import InputError, first_line
 from fsl_wfrm.fewshot.fitting import FitSettings, Fitter
 from fsl_wfrm.fewshot.methods import Method
@@ -83,12 +81,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def predict_proba(self, X: Any) -> NDArray[np.float32]:
         """[images, classes] probabilities. One image alone counts as a list of one."""
         check_is_fitted(self)
-        if isinstance(X, str | os.PathLike) and Path(X).is_dir():
-            raise InputError(f"{X} is a folder. Give a list of its images, in the order you want.")
-        predictor = Predictor(self._model, choose_device(self.device))
-        errors: list[UnreadableImage] = []
-        rows = [p.probabilities for p in predict(predictor, as_images(X), errors.append)]
-        report_unreadable(errors, skip=False)
+        rows = predict_all(Predictor(self._model, choose_device(self.device)), X)
         return np.array(rows, np.float32).reshape(-1, len(self.classes_))
 
     def predict(self, X: Any) -> NDArray[Any]:

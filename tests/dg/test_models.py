@@ -208,3 +208,15 @@ def test_the_svm_searches_both_kernels():
     kernels = [("linear", None), ("rbf", 1e-3), ("rbf", 1e-4)]
     assert tried == {(kind, cost, gamma) for kind, gamma in kernels for cost in (1, 10, 100, 1000)}
     assert search.predict([[0, 0], [1, 0]]).tolist() == [0, 1]
+
+
+def test_every_unreadable_image_and_a_folder_are_named(train, tree, tmp_path):
+    train(target="a", perturbation="wfrm")
+    model = DGModel.load(tmp_path / MODEL)
+    (tmp_path / "torn.png").write_bytes(b"no image")
+    images = [tmp_path / "torn.png", tree / "a/ant/0.png", tmp_path / "absent.png"]
+    for call in (model.predict, model.transform):
+        with pytest.raises(InputError, match=r"(?s)2 image.*torn\.png.*absent\.png"):
+            call(images)
+        with pytest.raises(InputError, match="is a folder"):
+            call(tree / "a/ant")
