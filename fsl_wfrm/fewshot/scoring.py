@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fsl_wfrm.adapters.copies import AllWeights
 from fsl_wfrm.adapters.vit import Encoder
 from fsl_wfrm.episodes import Episode, Store
 from fsl_wfrm.episodes.images import paper_pixels, squash
@@ -49,12 +50,22 @@ class Task:
     def tuned(self) -> list[Method]:
         return [method for method in self.methods.values() if method.adapter is not None]
 
+    def passes_a_step(self, method: Method) -> int:
+        """Forwards and backwards, and once more where every matrix needs its own gradient."""
+        copies = 2 if method.views and method.views.clean_prototypes else 1
+        passes = 3 if isinstance(method.adapter, AllWeights) else 2
+        return len(self.episode.support_images) * copies * passes
+
+    def other_passes(self, method: Method) -> int:
+        """Starting the adapter, then encoding every image, which a blend does twice."""
+        return len(self.episode.support_images) + len(self.images) * (2 if method.blend else 1)
+
 
 def count_passes(tasks: Sequence[Task]) -> int:
     """The work ahead, in passes of an image through the backbone: episodes vary a hundredfold."""
     frozen = {image for task in tasks if task.has_frozen for image in task.images}
     return len(frozen) + sum(
-        len(task.episode.support_images) * (2 * method.schedule.steps + 1) + len(task.images)
+        method.schedule.steps * task.passes_a_step(method) + task.other_passes(method)
         for task in tasks
         for method in task.tuned
     )
@@ -154,10 +165,10 @@ class Scorer:
             labels,
             seed=task.seed,
             max_memory=self.max_memory,
-            on_step=lambda: self.meter.advance(2 * support),
+            on_step=lambda: self.meter.advance(task.passes_a_step(method)),
         )
         queries = encode(self.encoder, pixels[support:], fitted.adaptation, self.max_memory)
-        self.meter.advance(support + len(task.images))
+        self.meter.advance(task.other_passes(method))
         return fitted, queries
 
     def _frozen_features(self, task: Task, indices: Sequence[int], pixels: Tensor) -> Tensor:

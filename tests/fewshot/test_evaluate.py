@@ -8,6 +8,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from scipy.stats import ttest_1samp
 from sklearn.metrics.pairwise import cosine_similarity
+from torch.utils.flop_counter import FlopCounterMode
 
 from fsl_wfrm import DivergenceError, InputError, evaluate
 from fsl_wfrm.adapters.backbone import load_backbone
@@ -112,6 +113,19 @@ def test_progress_ends_at_its_total(run):
     done = [report.done for report in reports]
     assert done == sorted(done)
     assert done[-1] == reports[-1].total > 0
+
+
+def test_progress_weighs_methods_by_their_arithmetic(run, tmp_path):
+    """Deep enough that the last block's saving does not count for much."""
+    backbone, per_unit = tmp_path / "deep.safetensors", {}
+    save_file(tiny_vit(depth=12).state_dict(), backbone, metadata={"num_heads": "2"})
+    for method in ("protonet", "wfrm", "wfrm-plus", "pmf"):
+        reports, sizes = [], {"episodes": 1, "way": 2, "shot": 3, "query": 9}
+        with FlopCounterMode(display=False) as counter:
+            run(methods=method, backbone=backbone, steps=2, progress=reports.append, **sizes)
+        assert reports[-1].done == reports[-1].total
+        per_unit[method] = counter.get_total_flops() / reports[-1].total
+    assert per_unit == pytest.approx(dict.fromkeys(per_unit, per_unit["protonet"]), rel=0.15)
 
 
 @pytest.mark.parametrize(
