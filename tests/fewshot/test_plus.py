@@ -1,19 +1,26 @@
 """`wfrm-plus` against timm's own modules and scikit-learn's ridge regression."""
 
 import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from scipy.spatial.distance import pdist
 from sklearn.linear_model import Ridge
 
 from fsl_wfrm import FewShotClassifier, InputError, evaluate
+from fsl_wfrm.adapters.adapter import Edits
+from fsl_wfrm.adapters.backbone import load_backbone
+from fsl_wfrm.adapters.vit import Encoder
+from fsl_wfrm.deploy import export
 from fsl_wfrm.deploy.modelfile import ModelFile
+from fsl_wfrm.episodes import Sampler, Store
 from fsl_wfrm.fewshot import finetune
 from fsl_wfrm.fewshot.chunks import Chunking
 from fsl_wfrm.fewshot.finetune import encode, fine_tune
+from fsl_wfrm.fewshot.scoring import decode
 from fsl_wfrm.fewshot.views import DRAWS
 from fsl_wfrm.parts import (
     ETT,
@@ -142,6 +149,44 @@ def test_a_blend_predicts_is_saved_and_is_exported_as_it_was_fitted(
     loaded = FewShotClassifier.load(tmp_path / "model")
     np.testing.assert_array_equal(loaded.predict_proba(QUERIES), classifier.predict_proba(QUERIES))
     np.testing.assert_allclose(exported(loaded, tmp_path / "model.onnx"), expected, atol=2e-3)
+
+
+def test_the_export_limit_counts_both_forms_of_a_blends_weights(
+    tiny, toy_images, tmp_path, monkeypatch
+):
+    classifier = tiny(method=replace(PLUS, adapter=AllWeights())).fit(toy_images)
+    model = classifier._model
+    once = [*model.backbone.model.parameters(), *model.readout.tensors().values()]
+    monkeypatch.setattr(export, "_LARGEST_FILE", sum(tensor.nbytes for tensor in once) + 1000)
+    with pytest.raises(InputError, match="at most 2 GB"):
+        classifier.export(tmp_path / "model.onnx")
+    assert not (tmp_path / "model.onnx").exists()
+
+
+def test_the_feature_plot_shows_the_tuned_half_alone(toy_store, tiny_backbone):
+    """Without a step, that is the frozen feature at length 1."""
+    options = {"backbone": tiny_backbone, "image_size": 32, "way": 3, "shot": 1, "query": 2}
+    run = evaluate(toy_store, "wfrm-plus", 1, steps=0, precision="fp32", **options)
+    with Store(toy_store) as store:
+        queries = Sampler(store, way=3, shot=1, query=2).episode(0).query_images
+        pixels = decode(store, queries, 32)
+    frozen = F.normalize(encode(Encoder(load_backbone(tiny_backbone), 32), pixels))
+    plotted = run.scores[0].features["components"]
+    np.testing.assert_allclose(pdist(plotted), pdist(frozen), rtol=0.02)
+
+
+def test_an_adapter_cannot_ask_for_a_blend_itself(tiny, toy_images):
+    class State(Edits):
+        def forward(self):
+            return replace(super().forward(), blended=True)
+
+    @dataclass(frozen=True)
+    class Blending:
+        def start(self, setup):
+            return State({"norm.bias": setup.weights["norm.bias"]})
+
+    with pytest.raises(InputError, match="Blending must leave `blended` alone"):
+        tiny(method=Method(Blending(), Prototypes())).fit(toy_images)
 
 
 def test_a_query_does_not_depend_on_the_others(tiny, toy_images):
