@@ -40,10 +40,11 @@ def store_of(source: str, data: Path, out: Path) -> Path:
 def table(run: Run) -> str:
     """A row for each method. Seconds are medians, and leave out decoding."""
     rows = run.summary(BASELINE if BASELINE in run.manifest.methods else None)
-    datasets = list(dict.fromkeys(row["dataset"] for row in rows))
+    datasets = [name for name in SETS.values() if any(row["dataset"] == name for row in rows)]
     cells = {(row["dataset"], row["method"]): row for row in rows}
     lines = [["Method", *datasets, "Mean", f"Over `{BASELINE}`", "Episodes", "Seconds"]]
-    for total in overall_rows(rows):
+    places = {method: place for place, method in enumerate(METHODS.split(","))}
+    for total in sorted(overall_rows(rows), key=lambda row: places.get(row["method"], len(places))):
         method = total["method"]
         own = [*(cells[name, method] for name in datasets), total]
         seconds = median(score.seconds for score in run.scores if score.method == method)

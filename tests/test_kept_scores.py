@@ -1,0 +1,50 @@
+"""The scores that are committed behind the manual's table, and the script that keeps them."""
+
+from functools import partial
+
+import pytest
+
+from benchmarks import keep
+from fsl_wfrm import evaluate
+from fsl_wfrm.results import load_run
+
+
+@pytest.fixture
+def run(toy_store, tiny_backbone):
+    options = {"backbone": tiny_backbone, "image_size": 32, "way": 3, "shot": 1, "query": 2}
+    return partial(evaluate, toy_store, "protonet", **options)
+
+
+def contents(folder):
+    return {path.name: path.read_text() for path in folder.iterdir()}
+
+
+def test_kept_scores_add_up_and_hold_no_features_or_paths(run, tmp_path):
+    kept = tmp_path / "kept"
+    halves = [run(4, tmp_path / str(shard), shard=f"{shard}/2") for shard in (0, 1)]
+    assert halves[0].scores[0].features
+    assert [keep.keep(tmp_path / shard, kept) for shard in "01"] == [2, 2]
+    assert set(load_run(kept).scores) == {*halves[0].scores, *halves[1].scores}
+    before = contents(kept)
+    assert keep.keep(tmp_path / "0", kept) == 0
+    assert contents(kept) == before
+    assert not [text for text in before.values() if tmp_path.parent.name in text]
+    assert not [score for score in load_run(kept).scores if score.features]
+
+
+def test_kept_scores_are_extended_and_not_made_again(run, tmp_path):
+    first = run(2, tmp_path / "first")
+    keep.keep(tmp_path / "first", tmp_path / "kept")
+    extended = run(3, tmp_path / "kept")
+    assert extended.scores[:2] == first.scores
+    assert sum(len(log.read_text().splitlines()) for log in tmp_path.glob("kept/*.jsonl")) == 3
+
+
+def test_scores_made_differently_are_not_added(run, tmp_path):
+    run(1, tmp_path / "first")
+    run(2, tmp_path / "second", seed=1)
+    keep.keep(tmp_path / "first", tmp_path / "kept")
+    before = contents(tmp_path / "kept")
+    with pytest.raises(SystemExit, match="seed is 0 in one and 1"):
+        keep.main([str(tmp_path / "second"), str(tmp_path / "kept")])
+    assert contents(tmp_path / "kept") == before
