@@ -14,7 +14,7 @@ from fsl_wfrm.adapters.adaptation import Adaptation
 from fsl_wfrm.adapters.backbone import Backbone
 from fsl_wfrm.adapters.checkpoints import hash_weights
 from fsl_wfrm.adapters.vit import Encoder
-from fsl_wfrm.errors import InputError, first_line
+from fsl_wfrm.errors import InputError, explaining_memory, first_line
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,12 @@ class Extractor:
     ) -> "Features":
         """A module in evaluation mode. `dtype` is that of its products, as for an `Encoder`."""
         try:
-            body = self._body(torch.device(device), dtype)
-            if self.weights is not None:
-                body.load_state_dict(self.weights)
-            return Features(self, body, torch.device(device), dtype)
-        except (InputError, torch.OutOfMemoryError):
+            with explaining_memory(f'building "{self.name}"', "Free some, or lower --image-size"):
+                body = self._body(torch.device(device), dtype)
+                if self.weights is not None:
+                    body.load_state_dict(self.weights)
+                return Features(self, body, torch.device(device), dtype)
+        except InputError:
             raise
         except (RuntimeError, AssertionError, ValueError, TypeError) as error:
             if "state_dict" in str(error):

@@ -81,12 +81,6 @@ def device_name(device: torch.device) -> str:
     return f"{name} CPU, {torch.get_num_threads()} threads"
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-    )
-
-
 def _cpu_capabilities() -> Mapping[str, object]:
     if hasattr(torch.cpu, "get_capabilities"):
         return torch.cpu.get_capabilities()

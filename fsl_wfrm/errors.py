@@ -1,7 +1,8 @@
 """The errors that a user can act on."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import TypeVar
 
@@ -63,3 +64,22 @@ def require_kind(source: str, value: T, kind: type) -> T:
             f"{source} must give an instance of {kind.__name__}, not {type(value).__name__}."
         )
     return value
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Python's, a GPU's or a CPU's. The GPU's goes by name, so that torch need not be imported."""
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError)
+        and (type(error).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(error))
+    )
+
+
+@contextmanager
+def explaining_memory(task: str, remedy: str) -> Iterator[None]:
+    """Turn a failed allocation into an InputError."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise InputError(f"Memory ran out in {task}. {remedy}.") from error

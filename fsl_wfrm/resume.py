@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fsl_wfrm.atomic import replacing
-from fsl_wfrm.errors import first_line
+from fsl_wfrm.errors import InputError, first_line, is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +44,11 @@ class Checkpoint:
             if state["format_version"] != FORMAT_VERSION:
                 raise ValueError("it is from a later release")
         except Exception as error:  # A damaged archive can raise anything.
+            if is_out_of_memory(error):  # A fresh start would overwrite a sound file.
+                raise InputError(
+                    f"Memory ran out in reading {self.path}. Free some and run again, or delete "
+                    "that file to train afresh."
+                ) from error
             reason = first_line(error)
             logger.warning("%s cannot be read (%s), so it is trained afresh.", self.path, reason)
             return None

@@ -12,7 +12,6 @@ from fsl_wfrm.adapters.hardware import (
     choose_device,
     choose_precision,
     device_name,
-    is_out_of_memory,
     own_modes,
 )
 from fsl_wfrm.adapters.pretrained import RANDOM
@@ -34,6 +33,7 @@ from fsl_wfrm.episodes.support import quoted, report_unreadable, require_two_cla
 from fsl_wfrm.errors import (
     DivergenceError,
     InputError,
+    explaining_memory,
     require_between,
     require_choice,
     require_integer,
@@ -203,14 +203,8 @@ def evaluate_dg(
         meter = Meter(task, sum(job.cost() for job in left), progress)
         worker = Worker(workshop, recorder, meter, checkpoint_seconds)
         for job in left:
-            try:
+            with explaining_memory(f"training {job}", "Lower --batch-size or --image-size"):
                 worker.do(job)
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                raise InputError(
-                    f"Memory ran out in training {job}. Lower --batch-size or --image-size."
-                ) from error
     run = load_run(out)
     assert isinstance(run, DomainRun)
     if own.count == 1 and not run.scores:

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from fsl_wfrm.adapters.adaptation import Adaptation
-from fsl_wfrm.adapters.hardware import is_out_of_memory
 from fsl_wfrm.adapters.vit import Encoder
-from fsl_wfrm.errors import InputError
+from fsl_wfrm.errors import InputError, is_out_of_memory
 from fsl_wfrm.fewshot.memory import spare_bytes
 
 logger = logging.getLogger(__name__)

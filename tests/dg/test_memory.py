@@ -4,16 +4,43 @@ import pytest
 import torch
 
 from fsl_wfrm import InputError
+from fsl_wfrm.adapters.extractors import Extractor
 from fsl_wfrm.dg.trainer import Trainer
 
 
+@pytest.fixture(params=["cpu", "gpu", "python"])
+def exhaust(request):
+    def fail(*_, **__):
+        if request.param == "gpu":
+            raise torch.OutOfMemoryError
+        return torch.empty(2**60, dtype=torch.uint8) if request.param == "cpu" else bytearray(2**60)
+
+    return fail
+
+
 @pytest.mark.parametrize(
-    "allocate", [lambda: torch.empty(2**60, dtype=torch.uint8), lambda: bytearray(2**60)]
+    ("owner", "name", "phrase"),
+    [(Trainer, "step", "training.*--batch-size"), (Extractor, "_body", "building.*--image-size")],
 )
-def test_a_failed_allocation_says_what_to_lower(allocate, train, monkeypatch):
-    monkeypatch.setattr(Trainer, "step", lambda *_: allocate())
-    with pytest.raises(InputError, match=r"Memory ran out.*--batch-size"):
+def test_a_failed_allocation_says_what_to_lower(owner, name, phrase, exhaust, train, monkeypatch):
+    monkeypatch.setattr(owner, name, exhaust)
+    with pytest.raises(InputError, match=f"Memory ran out in {phrase}"):
         train(target="a")
+
+
+def test_a_checkpoint_that_does_not_fit_is_kept(exhaust, train, tmp_path, monkeypatch):
+    def interrupt(progress):
+        if progress.task == "training" and progress.done >= 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train(target="a", checkpoint_seconds=0, progress=interrupt)
+    (path,) = (tmp_path / "run/checkpoints").iterdir()
+    before = path.read_bytes()
+    monkeypatch.setattr(torch, "load", exhaust)
+    with pytest.raises(InputError, match="Memory ran out in reading"):
+        train(target="a", checkpoint_seconds=0)
+    assert path.read_bytes() == before
 
 
 def test_other_failures_are_not_blamed_on_memory(train, monkeypatch):

@@ -4,8 +4,8 @@ import torch
 from fsl_wfrm import InputError
 from fsl_wfrm.adapters.adaptation import UNADAPTED
 from fsl_wfrm.adapters.backbone import load_backbone
-from fsl_wfrm.adapters.hardware import is_out_of_memory
 from fsl_wfrm.adapters.vit import Encoder
+from fsl_wfrm.errors import is_out_of_memory
 from fsl_wfrm.fewshot import chunks, memory
 
 
