@@ -40,7 +40,7 @@ def store_of(source: str, data: Path, out: Path) -> Path:
 def table(run: Run) -> str:
     """A row for each method. Seconds are medians, and leave out decoding."""
     rows = run.summary(BASELINE if BASELINE in run.manifest.methods else None)
-    datasets = [name for name in SETS.values() if any(row["dataset"] == name for row in rows)]
+    datasets = sorted({row["dataset"] for row in rows})
     cells = {(row["dataset"], row["method"]): row for row in rows}
     lines = [["Method", *datasets, "Mean", f"Over `{BASELINE}`", "Episodes", "Seconds"]]
     places = {method: place for place, method in enumerate(METHODS.split(","))}

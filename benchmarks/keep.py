@@ -9,14 +9,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from fsl_wfrm import InputError
+from fsl_wfrm.atomic import replacing
 from fsl_wfrm.results import load_run
-from fsl_wfrm.results.log import Log, read_scores
-from fsl_wfrm.results.manifest import FILE_NAME
+from fsl_wfrm.results.log import as_line, read_scores
+
+LOG = "episodes-kept.jsonl"
 
 
 def keep(source: Path, kept: Path) -> int:
     """How many scores were new. A score that is already kept stays as it is."""
-    run = load_run(kept, source) if (kept / FILE_NAME).exists() else load_run(source)
+    if any(path.name != LOG for path in kept.glob("*.jsonl")):
+        raise InputError(f"{kept} has logs of its own. Give the run first, then where to keep it.")
+    run = load_run(kept, source) if (kept / LOG).exists() else load_run(source)
     if run.manifest.is_dg:
         raise InputError(f"{source} is a run of `dg`. Give a run of few-shot episodes.")
     launches = []
@@ -25,14 +29,16 @@ def keep(source: Path, kept: Path) -> int:
         launch = launch | {"backbone": Path(launch["backbone"]).name, "stores": stores}
         if launch not in launches:
             launches.append(launch)
-    kept.mkdir(parents=True, exist_ok=True)
-    replace(run.manifest, launches=launches).write(kept)
+    planned: dict[str, dict[str, int]] = {}  # What was done, and not what was asked for.
+    for score in run.scores:
+        planned.setdefault(score.dataset, {})[score.method] = score.index + 1
+    manifest = run.manifest.only({score.key[:2] for score in run.scores})
 
-    known, log = {score.key for score in read_scores(kept)}, Log(kept, "episodes-kept.jsonl")
-    new = [score for score in run.scores if score.key not in known]
-    for score in new:
-        log.append(replace(score, features=None))
-    return len(new)
+    known = len(list(read_scores(kept)))
+    replace(manifest, planned=planned, launches=launches).write(kept)
+    with replacing(kept / LOG) as temporary:
+        temporary.write_text("".join(as_line(replace(s, features=None)) for s in run.scores))
+    return len(run.scores) - known
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from benchmarks import keep
-from fsl_wfrm import evaluate
+from fsl_wfrm import InputError, evaluate
 from fsl_wfrm.results import load_run
 
 
@@ -48,3 +48,38 @@ def test_scores_made_differently_are_not_added(run, tmp_path):
     with pytest.raises(SystemExit, match="seed is 0 in one and 1"):
         keep.main([str(tmp_path / "second"), str(tmp_path / "kept")])
     assert contents(tmp_path / "kept") == before
+
+
+def test_a_log_without_its_settings_and_a_live_run_are_left_alone(run, tmp_path):
+    run(1, tmp_path / "run")
+    keep.keep(tmp_path / "run", tmp_path / "kept")
+    (tmp_path / "kept/run.json").unlink()
+    for source, target, phrase in (("run", "kept", "no run.json"), ("kept", "run", "of its own")):
+        before = contents(tmp_path / target)
+        with pytest.raises(InputError, match=phrase):
+            keep.keep(tmp_path / source, tmp_path / target)
+        assert contents(tmp_path / target) == before
+
+
+def test_a_log_that_lost_its_last_newline_is_added_to_safely(run, tmp_path):
+    run(1, tmp_path / "run")
+    keep.keep(tmp_path / "run", tmp_path / "kept")
+    log = tmp_path / "kept" / keep.LOG
+    log.write_text(log.read_text().rstrip())
+    whole = run(3, tmp_path / "run")
+    assert keep.keep(tmp_path / "run", tmp_path / "kept") == 2
+    assert load_run(tmp_path / "kept").scores == whole.scores
+
+
+def test_only_what_was_scored_is_kept(run, tmp_path):
+    def interrupt(progress):
+        if progress.note.endswith("wfrm"):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        evaluate(
+            run.args[0], "protonet,wfrm", 9, tmp_path / "run", progress=interrupt, **run.keywords
+        )
+    keep.keep(tmp_path / "run", tmp_path / "kept")
+    kept = load_run(tmp_path / "kept")
+    assert (list(kept.manifest.methods), kept.unfinished()) == (["protonet"], [])

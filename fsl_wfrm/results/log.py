@@ -88,16 +88,21 @@ class Log:
         self.path = folder / pattern.replace("*", launch)
 
     def append(self, score: Score | Trial) -> None:
-        line = {**asdict(score), "accuracy": score.accuracy}
-        if isinstance(score, Score) and score.features is None:
-            del line["features"]
+        line = as_line(score)
         try:
             with self.path.open("a") as file:
-                file.write(json.dumps(line) + "\n")
+                file.write(line)
                 file.flush()
                 os.fsync(file.fileno())
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(self.path)) from error
+
+
+def as_line(score: Score | Trial) -> str:
+    fields = {**asdict(score), "accuracy": score.accuracy}
+    if isinstance(score, Score) and score.features is None:
+        del fields["features"]
+    return json.dumps(fields) + "\n"
 
 
 def read_scores(folder: Path) -> Iterator[Score]:
