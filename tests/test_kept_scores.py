@@ -1,12 +1,33 @@
 """The scores that are committed behind the manual's table, and the script that keeps them."""
 
 from functools import partial
+from pathlib import Path
 
 import pytest
 
-from benchmarks import keep
+from benchmarks import accuracy, keep
 from fsl_wfrm import InputError, evaluate
+from fsl_wfrm.fewshot.choosing import choose_rows
 from fsl_wfrm.results import load_run
+
+ROOT = Path(__file__).parents[1]
+SCORES = ROOT / "benchmarks/scores/5-shot"
+
+
+def test_the_manuals_table_is_that_of_the_committed_scores():
+    run = load_run(SCORES)
+    assert accuracy.table(run) in (ROOT / "docs/results.md").read_text(encoding="utf-8")
+    episodes = {
+        frozenset((score.dataset, score.index) for score in run.scores if score.method == method)
+        for method in run.manifest.methods
+    }
+    assert len(episodes) == 1
+
+
+def test_the_committed_scores_are_of_the_methods_as_they_are_now():
+    stored = load_run(SCORES).manifest.methods
+    rows = choose_rows(list(stored), lr="paper")
+    assert {name: row.describe() for name, row in rows.items()} == stored
 
 
 @pytest.fixture
