@@ -11,7 +11,7 @@ from pathlib import Path
 from fsl_wfrm import InputError
 from fsl_wfrm.atomic import replacing
 from fsl_wfrm.results import load_run
-from fsl_wfrm.results.log import as_line, read_scores
+from fsl_wfrm.results.log import as_line, reached, read_scores
 
 LOG = "episodes-kept.jsonl"
 
@@ -29,13 +29,10 @@ def keep(source: Path, kept: Path) -> int:
         launch = launch | {"backbone": Path(launch["backbone"]).name, "stores": stores}
         if launch not in launches:
             launches.append(launch)
-    planned: dict[str, dict[str, int]] = {}  # What was done, and not what was asked for.
-    for score in run.scores:
-        planned.setdefault(score.dataset, {})[score.method] = score.index + 1
     manifest = run.manifest.only({score.key[:2] for score in run.scores})
 
     known = len(list(read_scores(kept)))
-    replace(manifest, planned=planned, launches=launches).write(kept)
+    replace(manifest, planned=reached(run.scores), launches=launches).write(kept)
     with replacing(kept / LOG) as temporary:
         temporary.write_text("".join(as_line(replace(s, features=None)) for s in run.scores))
     return len(run.scores) - known

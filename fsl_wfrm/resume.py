@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fsl_wfrm.atomic import replacing
-from fsl_wfrm.errors import InputError, first_line, is_out_of_memory
+from fsl_wfrm.errors import explaining_memory, first_line, is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
@@ -36,20 +36,22 @@ class Checkpoint:
     def read(self) -> dict[str, Any] | None:
         if not self.path.exists():
             return None
-        try:
-            with zipfile.ZipFile(self.path) as archive:
-                if damaged := archive.testzip():  # torch.load checks no checksum.
-                    raise ValueError(f"{damaged} is damaged")
-            state: dict[str, Any] = torch.load(self.path, map_location="cpu", weights_only=True)
-            if state["format_version"] != FORMAT_VERSION:
-                raise ValueError("it is from a later release")
-        except Exception as error:  # A damaged archive can raise anything.
-            if is_out_of_memory(error):  # A fresh start would overwrite a sound file.
-                raise InputError(
-                    f"Memory ran out in reading {self.path}. Free some and run again, or delete "
-                    "that file to train afresh."
-                ) from error
-            reason = first_line(error)
-            logger.warning("%s cannot be read (%s), so it is trained afresh.", self.path, reason)
-            return None
+        remedy = "Free some and run again, or delete that file to train afresh"
+        with explaining_memory(f"reading {self.path}", remedy):
+            try:
+                return self._load()
+            except Exception as error:  # A damaged archive can raise anything.
+                if is_out_of_memory(error):  # A fresh start would overwrite a sound file.
+                    raise
+                reason = first_line(error)
+        logger.warning("%s cannot be read (%s), so it is trained afresh.", self.path, reason)
+        return None
+
+    def _load(self) -> dict[str, Any]:
+        with zipfile.ZipFile(self.path) as archive:
+            if damaged := archive.testzip():  # torch.load checks no checksum.
+                raise ValueError(f"{damaged} is damaged")
+        state: dict[str, Any] = torch.load(self.path, map_location="cpu", weights_only=True)
+        if state["format_version"] != FORMAT_VERSION:
+            raise ValueError("it is from a later release")
         return state

@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -78,6 +78,14 @@ class Trial:
     def merit(self) -> tuple[float, int]:
         """The highest is selected. A tie goes to the earlier configuration."""
         return -math.inf if self.criterion is None else self.criterion, -self.configuration
+
+
+def reached(scores: Iterable[Score | Trial]) -> dict[str, dict[str, int]]:
+    """For each dataset and method, the count of episodes or seeds up to its last score."""
+    counts: dict[str, dict[str, int]] = {}
+    for score in sorted(scores, key=lambda score: score.index):
+        counts.setdefault(score.dataset, {})[score.method] = score.index + 1
+    return counts
 
 
 class Log:

@@ -17,6 +17,7 @@ from fsl_wfrm.results.log import (
     Log,
     Score,
     Trial,
+    reached,
     read_scores,
     read_trials,
 )
@@ -75,12 +76,10 @@ class Recorder:
             self._require_same(existing)
         joined = existing.merged(self._manifest)
         # The latest request stands, so that a mistyped count is not missed for ever.
-        reached = {
-            score.key[:2]: score.index + 1 for score in sorted(scores, key=lambda s: s.index)
-        }
+        done = reached(scores)
         for dataset, counts in self._manifest.planned.items():
             for method, count in counts.items():
-                joined.planned[dataset][method] = max(count, reached.get((dataset, method), 0))
+                joined.planned[dataset][method] = max(count, done.get(dataset, {}).get(method, 0))
         return joined
 
     def _require_same(self, existing: Manifest) -> None:
