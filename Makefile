@@ -3,6 +3,9 @@ OUT ?= runs/gpu-check
 WORKERS ?= 2
 BIN := .venv/bin
 
+# Few of the dependencies' modules are ever imported, so those are compiled on first use, and kept.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint format learn2learn gpu-check
 
 demo: .venv/.installed
@@ -40,5 +43,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --editable '.[dev]'
+	$(BIN)/pip install --no-compile --editable '.[dev]'
 	touch $@ .venv/.installed

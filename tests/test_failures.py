@@ -19,7 +19,8 @@ from tests.dg.helpers import flags, same, weights, write_domains
 from tests.helpers import encoded, flat_spec, picture, write_classes, write_pmf, write_records
 
 COMMAND = [sys.executable, "-m", "fsl_wfrm"]
-ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1"}
+# Under a limit on file size, Python can leave a truncated .pyc that breaks every later import.
+ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": "1"}
 SETTINGS = {"episodes": 24, "steps": 3, "image_size": 32, "image_sampling": "buffer"}
 SETTINGS |= {"precision": "fp32", "device": "cpu"}
 
