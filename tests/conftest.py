@@ -1,3 +1,4 @@
+import gc
 import json
 import shutil
 from dataclasses import dataclass
@@ -25,6 +26,10 @@ def no_spec_downloads(monkeypatch, tmp_path_factory):
     monkeypatch.setattr(specs, "cache_folder", lambda: nowhere)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection walks all that torch and transformers imported.
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
@@ -49,11 +54,6 @@ def toy_store(tmp_path_factory):
     folder = tmp_path_factory.mktemp("toy")
     write_classes(folder / "images", {f"class{i}": 12 + i for i in range(7)})
     return convert(folder / "images", folder / "toy.h5")
-
-
-@pytest.fixture(scope="session")
-def omniglot_store(tmp_path_factory):
-    return convert(shared("data/omniglot.zip"), tmp_path_factory.mktemp("omniglot") / "any.h5")
 
 
 @pytest.fixture(scope="session")

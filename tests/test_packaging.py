@@ -70,9 +70,11 @@ def test_every_module_is_installed_and_nothing_at_the_top_level(installed, tmp_p
     assert all(Path(file).is_relative_to(installed.parent) for file in files)
     (packages,) = installed.parent.glob("lib/python*/site-packages")
     assert [p.name for p in packages.iterdir() if p.is_dir() and not p.suffix] == ["fsl_wfrm"]
+    assert "demo" in run(installed / "fsl-wfrm", "--help", cwd=tmp_path)
 
 
 @pytest.mark.weights
+@pytest.mark.parametrize("installed", ["wheel"], indirect=True)
 def test_the_demo_runs_with_pretrained_weights(installed, tmp_path):
     table = run(installed / "fsl-wfrm", "demo", "--episodes", "1", "--steps", "2", cwd=tmp_path)
     accuracies = {row[1]: float(row[3]) for row in map(str.split, table.splitlines()[1:])}

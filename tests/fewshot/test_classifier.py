@@ -11,8 +11,9 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 
 from fsl_wfrm import DivergenceError, FewShotClassifier, InputError, evaluate
 from fsl_wfrm.episodes import Sampler, Store
+from fsl_wfrm.episodes.convert import convert
 from fsl_wfrm.fewshot.methods import METHODS
-from tests.helpers import DEVICES, picture
+from tests.helpers import DEVICES, picture, shared
 
 IMAGES = [picture(label, index, noise=10) for index in range(4) for label in range(3)]
 LABELS = ["wren", "gull", "007"] * 4
@@ -141,25 +142,25 @@ def test_a_failed_fit_keeps_the_last_model(tiny):
 
 
 @pytest.mark.weights
-def test_real_flowers_from_five_photographs_each(flowers):
+def test_real_flowers_from_three_photographs_each(flowers):
     support, queries = (
         [(path, name) for name, paths in flowers.items() for path in paths[part]]
-        for part in (slice(5), slice(5, None))
+        for part in (slice(3), slice(3, None))
     )
-    classifier = FewShotClassifier("wfrm", image_size=112).fit(*zip(*support, strict=True))
+    classifier = FewShotClassifier("wfrm", image_size=84).fit(*zip(*support, strict=True))
     assert classifier.score(*zip(*queries, strict=True)) >= 0.9
 
 
 @pytest.mark.weights
-def test_on_a_real_alphabet_auto_fine_tunes_and_the_saved_model_wins(omniglot_store, tmp_path):
-    with Store(omniglot_store) as store:
+def test_on_a_real_alphabet_auto_fine_tunes_and_the_saved_model_wins(tmp_path):
+    with Store(convert(shared("data/omniglot.zip"), tmp_path / "val.h5", split="val")) as store:
         episode = Sampler(store, split="val", way=10, shot=3).episode(0)
         support, queries = (
             list(map(store.image, part)) for part in (episode.support_images, episode.query_images)
         )
     scores = {}
     for method in ("protonet", "auto"):
-        classifier = FewShotClassifier(method, image_size=112, steps=20)
+        classifier = FewShotClassifier(method, image_size=84, steps=20)
         classifier.fit(support, episode.support_labels).save(tmp_path / "m")
         loaded = FewShotClassifier.load(tmp_path / "m")
         scores[loaded.method_] = loaded.score(queries, episode.query_labels)

@@ -13,6 +13,11 @@ from fsl_wfrm.episodes.convert import convert
 from tests.helpers import shared, write_classes, write_pmf, write_records
 
 
+@pytest.fixture(scope="module")
+def omniglot_store(tmp_path_factory):
+    return convert(shared("data/omniglot.zip"), tmp_path_factory.mktemp("omniglot") / "any.h5")
+
+
 def test_omniglot_has_the_official_classes_splits_and_alphabets(omniglot_store):
     spec = json.loads(shared("meta-dataset/dataset_specs/omniglot_dataset_spec.json").read_text())
     splits = ["train"] * 25 + ["val"] * 5 + ["test"] * 20
