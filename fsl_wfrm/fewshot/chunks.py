@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 # A CPU is fastest when a chunk's activations stay in its cache; a GPU, when the chunk is large.
 _CPU_TOKENS_PER_THREAD = 768
+# In bfloat16, casting edited matrices and their gradients for each chunk outweighs the cache.
+_CPU_TOKENS_WITH_CASTS = 4096
 _GPU_TOKENS = 2**17
 # Gradients, optimiser state and library workspaces that a step allocates beside its activations.
 _RESERVE = 150 * 10**6
@@ -39,10 +41,13 @@ class Chunking:
     def plan(cls, encoder: Encoder, adaptation: Adaptation, max_memory: int | None = None) -> Self:
         """The fastest chunking that fits in the memory that is spare now."""
         tokens = _CPU_TOKENS_PER_THREAD * torch.get_num_threads()
+        folded = encoder.folded(adaptation)
+        is_cast = encoder.dtype != encoder.stream_dtype
+        if is_cast and any(tensor.ndim == 2 for tensor in folded.edits.values()):
+            tokens = max(tokens, _CPU_TOKENS_WITH_CASTS)
         size = max(
             1, (_GPU_TOKENS if encoder.device.type == "cuda" else tokens) // encoder.token_count
         )
-        folded = encoder.folded(adaptation)
         edited = sum(tensor.numel() for tensor in folded.edits.values())
         spare = spare_bytes(encoder.device, max_memory)
         spare -= _COPIES * edited * encoder.stream_dtype.itemsize

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fsl_wfrm import InputError
-from fsl_wfrm.adapters.adaptation import UNADAPTED
+from fsl_wfrm.adapters.adaptation import UNADAPTED, Adaptation
 from fsl_wfrm.adapters.backbone import load_backbone
 from fsl_wfrm.adapters.vit import Encoder
 from fsl_wfrm.errors import is_out_of_memory
@@ -59,6 +59,20 @@ def test_the_plan_follows_the_tightest_limit(tiny_backbone, monkeypatch):
     assert tight.held < roomy.held
     with pytest.raises(InputError, match=r"--max-memory 0\.1GB is at least"):
         chunks.Chunking.plan(encoder, UNADAPTED, 10**8)
+
+
+def test_matrices_that_are_cast_get_larger_chunks_that_still_fit(tiny_backbone, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    backbone = load_backbone(tiny_backbone)
+
+    def plan(name, dtype=torch.bfloat16):
+        encoder = Encoder(backbone, 32, dtype=dtype)
+        return chunks.Chunking.plan(encoder, Adaptation(edits={name: encoder.weights[name]}))
+
+    matrix, usual = "blocks.0.mlp.fc1.weight", plan("blocks.0.norm1.weight").size
+    assert plan(matrix, torch.float32).size == usual < plan(matrix).size
+    monkeypatch.setattr(chunks, "spare_bytes", lambda *_: chunks._RESERVE + 10**6)
+    assert 0 < plan(matrix).size == plan(matrix).held < usual
 
 
 def test_a_real_failed_allocation_is_recognised():
