@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from statistics import median
 
-from fsl_wfrm import evaluate
+from fsl_wfrm import InputError, evaluate
 from fsl_wfrm.cli.terminal import show_messages, show_progress
 from fsl_wfrm.episodes.convert import convert
 from fsl_wfrm.results import Run, load_run
@@ -37,8 +37,28 @@ def store_of(source: str, data: Path, out: Path) -> Path:
     return convert(found[0], store, name=SETS[source], split="test")
 
 
-def table(run: Run) -> str:
+def joined(run: Run, other: Run) -> Run:
+    """With the methods of a run of the same episodes that differs in nothing but precision."""
+    causes = [c for c in run.manifest.differences(other.manifest) if not c.startswith("precision ")]
+    needed = {(score.dataset, score.index) for score in run.scores}
+    others = [score for score in other.scores if (score.dataset, score.index) in needed]
+    for name in other.manifest.methods:
+        if name in run.manifest.methods:
+            causes.append(f"both have {name}")
+        if lacking := len(needed) - sum(score.method == name for score in others):
+            causes.append(f"{name} lacks {lacking} of the {len(needed)} episodes")
+    if causes:
+        raise InputError(f"The two runs cannot share a table: {'; '.join(causes)}.")
+    return Run(run.manifest.merged(other.manifest), (*run.scores, *others))
+
+
+def table(run: Run, beside: Run | None = None) -> str:
     """A row for each method. Seconds are medians, and leave out decoding."""
+    labels = {}
+    if beside is not None:
+        precision = beside.manifest.settings["precision"]
+        labels = {method: f"`{method}` in {precision}" for method in beside.manifest.methods}
+        run = joined(run, beside)
     rows = run.summary(BASELINE if BASELINE in run.manifest.methods else None)
     datasets = sorted({row["dataset"] for row in rows})
     cells = {(row["dataset"], row["method"]): row for row in rows}
@@ -50,7 +70,8 @@ def table(run: Run) -> str:
         seconds = median(score.seconds for score in run.scores if score.method == method)
         gain = "" if method == BASELINE else _figure(total, "gain", "gain_ci95", "+.2f")
         accuracies = (_figure(row, "accuracy", "ci95", ".1f") for row in own)
-        lines.append([f"`{method}`", *accuracies, gain, str(total["episodes"]), f"{seconds:.3g}"])
+        label = labels.get(method, f"`{method}`")
+        lines.append([label, *accuracies, gain, str(total["episodes"]), f"{seconds:.3g}"])
     return markdown(lines, left=1)
 
 
@@ -61,20 +82,7 @@ def _figure(row: dict, mean: str, half_width: str, style: str) -> str:
     return f"{row[mean]:{style}}{width}"
 
 
-def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
-    parser.add_argument("--method", default=METHODS)
-    parser.add_argument("--episodes", type=int, default=20)
-    parser.add_argument("--shot", type=int, default=5)
-    parser.add_argument("--standard", action="store_true", help="Meta-Dataset's sampler, at 224")
-    parser.add_argument("--backbone", default="dinov2-small")
-    parser.add_argument("--precision", default="auto")
-    parser.add_argument("--shard")
-    options = parser.parse_args(arguments)
-
+def measure(options: argparse.Namespace) -> Run:
     fixed = {"way": 5, "shot": options.shot, "query": 15, "image_size": 112}
     folder = options.out / ("standard" if options.standard else f"{options.shot}-shot")
     with show_messages(), show_progress() as progress:
@@ -90,7 +98,28 @@ def main(arguments: list[str] | None = None) -> None:
             progress=progress,
             **({} if options.standard else fixed),
         )
-    print(table(load_run(folder)))
+    return load_run(folder)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
+    parser.add_argument("--method", default=METHODS)
+    parser.add_argument("--episodes", type=int, default=20)
+    parser.add_argument("--shot", type=int, default=5)
+    parser.add_argument("--standard", action="store_true", help="Meta-Dataset's sampler, at 224")
+    parser.add_argument("--backbone", default="dinov2-small")
+    parser.add_argument("--precision", default="auto")
+    parser.add_argument("--shard")
+    parser.add_argument("--beside", type=Path, help="a run of other methods in another precision")
+    options = parser.parse_args(arguments)
+    try:
+        beside = load_run(options.beside) if options.beside else None
+        print(table(measure(options), beside))
+    except InputError as error:
+        sys.exit(f"Error: {error}")
 
 
 if __name__ == "__main__":

@@ -87,6 +87,31 @@ def test_the_accuracy_table_pairs_methods_and_resumes(tiny_backbone, tmp_path, c
     assert capsys.readouterr().out == table
 
 
+def test_the_accuracy_table_pairs_and_marks_another_precision(tiny_backbone, tmp_path, capsys):
+    write_classes(tmp_path / "gtsrb", dict.fromkeys("abcde", 17))
+
+    def table(out, method, *more):
+        flags = [str(tmp_path), "--out", str(tmp_path / out), "--backbone", str(tiny_backbone)]
+        flags += ["--sets", "gtsrb", "--episodes", "2", "--shot", "1", "--method", method]
+        accuracy.main([*flags, "--precision", out, *more])
+        return capsys.readouterr().out
+
+    table("bf16", "protonet")
+    beside = ["--beside", str(tmp_path / "bf16/1-shot")]
+    marked, plain = table("fp32", "wfrm", *beside).splitlines()[2:]
+    frozen, tuned = (load_run(tmp_path / out / "1-shot").scores for out in ("bf16", "fp32"))
+    gain = sum(a.accuracy - b.accuracy for a, b in zip(frozen, tuned, strict=True)) / 2
+    assert marked.startswith("| `protonet` in bf16 |")
+    assert f"{gain:+.2f} ± " in marked
+    assert " in " not in plain
+    with pytest.raises(SystemExit, match="protonet lacks 1 of the 3 episodes"):
+        table("fp32", "wfrm", "--episodes", "3", *beside)
+    with pytest.raises(SystemExit, match="both have protonet"):
+        table("fp32", "protonet", *beside)
+    with pytest.raises(SystemExit, match="shot is 2 in one and 1"):
+        table("fp32", "linear-probe", "--shot", "2", *beside)
+
+
 def test_the_ablation_scores_as_evaluate_does_and_resumes(
     tiny_backbone, tmp_path, capsys, monkeypatch
 ):
