@@ -11,21 +11,23 @@ from fsl_wfrm.fewshot.choosing import choose_rows
 from fsl_wfrm.results import load_run
 
 ROOT = Path(__file__).parents[1]
-SCORES = ROOT / "benchmarks/scores/5-shot"
+SCORES = [ROOT / "benchmarks/scores" / name for name in ("5-shot", "5-shot-bf16")]
 
 
 def test_the_manuals_table_is_that_of_the_committed_scores():
-    run = load_run(SCORES)
-    assert accuracy.table(run) in (ROOT / "docs/results.md").read_text(encoding="utf-8")
+    runs = [load_run(folder) for folder in SCORES]
+    assert accuracy.table(*runs) in (ROOT / "docs/results.md").read_text(encoding="utf-8")
     episodes = {
         frozenset((score.dataset, score.index) for score in run.scores if score.method == method)
+        for run in runs
         for method in run.manifest.methods
     }
     assert len(episodes) == 1
 
 
-def test_the_committed_scores_are_of_the_methods_as_they_are_now():
-    stored = load_run(SCORES).manifest.methods
+@pytest.mark.parametrize("folder", SCORES, ids=lambda folder: folder.name)
+def test_the_committed_scores_are_of_the_methods_as_they_are_now(folder):
+    stored = load_run(folder).manifest.methods
     rows = choose_rows(list(stored), lr="paper")
     assert {name: row.describe() for name, row in rows.items()} == stored
 
