@@ -5,6 +5,8 @@ DATA holds the four reporting sets as archives or folders, or OUT already holds 
 
 import argparse
 import sys
+from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -12,8 +14,10 @@ from fsl_wfrm import InputError, evaluate
 from fsl_wfrm.cli.terminal import show_messages, show_progress
 from fsl_wfrm.episodes.convert import convert
 from fsl_wfrm.results import Run, load_run
+from fsl_wfrm.results.manifest import Manifest
 from fsl_wfrm.results.overall import overall_rows
 from fsl_wfrm.results.tables import markdown
+from fsl_wfrm.shards import Shard
 
 # Each source's name in Meta-Dataset, by which the paper chooses its rate.
 SETS = {
@@ -37,18 +41,23 @@ def store_of(source: str, data: Path, out: Path) -> Path:
     return convert(found[0], store, name=SETS[source], split="test")
 
 
-def joined(run: Run, other: Run) -> Run:
-    """With the methods of a run of the same episodes that differs in nothing but precision."""
-    causes = [c for c in run.manifest.differences(other.manifest) if not c.startswith("precision ")]
-    needed = {(score.dataset, score.index) for score in run.scores}
-    others = [score for score in other.scores if (score.dataset, score.index) in needed]
+def require_shared(manifest: Manifest, needed: set[tuple[str, int]], other: Run) -> None:
+    """`other` must have the `needed` episodes under other methods, and differ only in precision."""
+    causes = [c for c in manifest.differences(other.manifest) if not c.startswith("precision ")]
     for name in other.manifest.methods:
-        if name in run.manifest.methods:
+        if name in manifest.methods:
             causes.append(f"both have {name}")
-        if lacking := len(needed) - sum(score.method == name for score in others):
-            causes.append(f"{name} lacks {lacking} of the {len(needed)} episodes")
+        if lacking := needed - {(s.dataset, s.index) for s in other.scores if s.method == name}:
+            causes.append(f"{name} lacks {len(lacking)} of the {len(needed)} episodes")
     if causes:
         raise InputError(f"The two runs cannot share a table: {'; '.join(causes)}.")
+
+
+def joined(run: Run, other: Run) -> Run:
+    """With the other run's methods, on this one's episodes."""
+    needed = {(score.dataset, score.index) for score in run.scores}
+    require_shared(run.manifest, needed, other)
+    others = [score for score in other.scores if (score.dataset, score.index) in needed]
     return Run(run.manifest.merged(other.manifest), (*run.scores, *others))
 
 
@@ -82,23 +91,25 @@ def _figure(row: dict, mean: str, half_width: str, style: str) -> str:
     return f"{row[mean]:{style}}{width}"
 
 
-def measure(options: argparse.Namespace) -> Run:
+def measure(options: argparse.Namespace, beside: Run | None = None) -> Run:
     fixed = {"way": 5, "shot": options.shot, "query": 15, "image_size": 112}
     folder = options.out / ("standard" if options.standard else f"{options.shot}-shot")
-    with show_messages(), show_progress() as progress:
-        evaluate(
+    with show_messages():
+        run = partial(
+            evaluate,
             [store_of(source, options.data, options.out) for source in options.sets],
             options.method,
-            options.episodes,
-            folder,
             lr="paper",
             backbone=options.backbone,
             precision=options.precision,
-            shard=options.shard,
-            progress=progress,
             **({} if options.standard else fixed),
         )
-    return load_run(folder)
+    if beside is not None:
+        manifest = run(1, shard="1/2").manifest  # That shard is empty, so nothing is scored.
+        indices = Shard.parse(options.shard).indices(options.episodes)
+        require_shared(manifest, set(product(manifest.datasets, indices)), beside)
+    with show_messages(), show_progress() as progress:
+        return run(options.episodes, folder, shard=options.shard, progress=progress)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -117,7 +128,7 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     try:
         beside = load_run(options.beside) if options.beside else None
-        print(table(measure(options), beside))
+        print(table(measure(options, beside), beside))
     except InputError as error:
         sys.exit(f"Error: {error}")
 

@@ -104,12 +104,15 @@ def test_the_accuracy_table_pairs_and_marks_another_precision(tiny_backbone, tmp
     assert marked.startswith("| `protonet` in bf16 |")
     assert f"{gain:+.2f} ± " in marked
     assert " in " not in plain
+
+    files = set(tmp_path.rglob("*"))
     with pytest.raises(SystemExit, match="protonet lacks 1 of the 3 episodes"):
         table("fp32", "wfrm", "--episodes", "3", *beside)
     with pytest.raises(SystemExit, match="both have protonet"):
         table("fp32", "protonet", *beside)
     with pytest.raises(SystemExit, match="shot is 2 in one and 1"):
         table("fp32", "linear-probe", "--shot", "2", *beside)
+    assert set(tmp_path.rglob("*")) == files  # Each was refused before it made a score.
 
 
 def test_the_ablation_scores_as_evaluate_does_and_resumes(
