@@ -14,8 +14,8 @@ from torch.nn.utils import get_total_norm
 from fsl_wfrm import evaluate_dg
 from fsl_wfrm.dg.algorithms.base import Learner
 from fsl_wfrm.dg.algorithms.featurecritic import FeatureCritic
-from fsl_wfrm.dg.batches import Batch
-from fsl_wfrm.dg.objective import Losses
+from fsl_wfrm.dg.domains.batches import Batch
+from fsl_wfrm.dg.network.objective import Losses
 from fsl_wfrm.report.render import render
 
 

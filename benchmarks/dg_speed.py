@@ -16,12 +16,12 @@ sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it also runs as a 
 from benchmarks.speed import seconds
 from fsl_wfrm import WFRM
 from fsl_wfrm.dg.algorithms import ALGORITHMS
-from fsl_wfrm.dg.backbones import choose_extractor
-from fsl_wfrm.dg.batches import Split
 from fsl_wfrm.dg.configurations import Configuration
+from fsl_wfrm.dg.domains.batches import Split
 from fsl_wfrm.dg.domains.layouts import read_domains
 from fsl_wfrm.dg.domains.loading import load
-from fsl_wfrm.dg.objective import Objective
+from fsl_wfrm.dg.network.backbones import choose_extractor
+from fsl_wfrm.dg.network.objective import Objective
 from fsl_wfrm.dg.recipes import RECIPES
 from fsl_wfrm.dg.trainer import Trainer, Training, Workshop, repeatable
 from fsl_wfrm.runtime.devices import PRECISIONS, choose_device, choose_precision, device_name

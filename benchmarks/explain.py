@@ -15,8 +15,8 @@ from torch import Tensor
 
 from fsl_wfrm import FewShotClassifier
 from fsl_wfrm.episodes import Sampler, Store
-from fsl_wfrm.fewshot.scoring import decode
-from fsl_wfrm.model.explain import heat_map
+from fsl_wfrm.fewshot.evaluation.episodes import decode
+from fsl_wfrm.inspection.explain import heat_map
 from fsl_wfrm.model.model import Predictor
 from fsl_wfrm.report.tables import figure, markdown
 from fsl_wfrm.results.statistics import mean_and_ci95

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from fsl_wfrm.backbones import load_backbone, make_encoder
 from fsl_wfrm.episodes import Episode, Sampler, Store
+from fsl_wfrm.fewshot.evaluation.episodes import decode
 from fsl_wfrm.fewshot.frozen import FrozenPass
-from fsl_wfrm.fewshot.methods import METHODS
-from fsl_wfrm.fewshot.scoring import decode
+from fsl_wfrm.fewshot.methods.method import METHODS
 from fsl_wfrm.report.tables import markdown
 from fsl_wfrm.results.statistics import mean_and_ci95
 from fsl_wfrm.runtime.atomic import replacing

@@ -15,9 +15,9 @@ import torch
 from fsl_wfrm import FewShotClassifier
 from fsl_wfrm.backbones import load_backbone, make_encoder
 from fsl_wfrm.fewshot.finetune import fine_tune
-from fsl_wfrm.fewshot.fitting import FitSettings, Fitter
-from fsl_wfrm.fewshot.methods import METHODS
-from fsl_wfrm.fewshot.supportset import SupportSet
+from fsl_wfrm.fewshot.fitting.fitter import FitSettings, Fitter
+from fsl_wfrm.fewshot.fitting.support import SupportSet
+from fsl_wfrm.fewshot.methods.method import METHODS
 from fsl_wfrm.report.tables import markdown
 
 WAY, SHOT, QUERY = 5, 5, 15

@@ -24,9 +24,9 @@ from benchmarks.contenders import Ceiling, PeftLoRA, Plain, timm_model
 from fsl_wfrm.backbones import Backbone, load_backbone
 from fsl_wfrm.backbones.plainvit import Conventions
 from fsl_wfrm.backbones.vit import ViTEncoder
-from fsl_wfrm.fewshot.choosing import choose_method
 from fsl_wfrm.fewshot.finetune import Tuner, encode, fine_tune
-from fsl_wfrm.fewshot.methods import METHODS
+from fsl_wfrm.fewshot.methods.choosing import choose_method
+from fsl_wfrm.fewshot.methods.method import METHODS
 from fsl_wfrm.report.tables import markdown
 from fsl_wfrm.runtime.devices import (
     PRECISIONS,

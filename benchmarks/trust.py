@@ -17,13 +17,13 @@ from torch import Tensor
 from benchmarks.instant import encoded
 from fsl_wfrm.backbones import load_backbone, make_encoder
 from fsl_wfrm.episodes import Sampler, Store
-from fsl_wfrm.fewshot.folds import cross_validate, deal_folds
+from fsl_wfrm.fewshot.fitting.folds import cross_validate, deal_folds
 from fsl_wfrm.fewshot.frozen import FrozenPass
-from fsl_wfrm.fewshot.instant import Instant, Solution
-from fsl_wfrm.fewshot.methods import METHODS
+from fsl_wfrm.fewshot.methods.instant import Instant, Solution
+from fsl_wfrm.fewshot.methods.method import METHODS
+from fsl_wfrm.inspection.suggest import most_useful
 from fsl_wfrm.model.calibration import Calibration, HeldOut, class_directions, left_out_nearness
 from fsl_wfrm.model.scorecard import calibration_error, reliability
-from fsl_wfrm.model.suggest import most_useful
 from fsl_wfrm.report.tables import figure, markdown
 from fsl_wfrm.results.statistics import mean_and_ci95
 

@@ -11,9 +11,9 @@ from fsl_wfrm.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from fsl_wfrm.dg.evaluate import evaluate_dg
-    from fsl_wfrm.fewshot.classifier import FewShotClassifier
-    from fsl_wfrm.fewshot.evaluate import evaluate
-    from fsl_wfrm.fewshot.metatrain import metatrain
+    from fsl_wfrm.fewshot.evaluation.evaluate import evaluate
+    from fsl_wfrm.fewshot.fitting.classifier import FewShotClassifier
+    from fsl_wfrm.fewshot.metatraining.metatrain import metatrain
     from fsl_wfrm.model.dgmodel import DGModel
     from fsl_wfrm.risk import FGSM, PGD, WFRM, wfrm_loss
 
@@ -35,12 +35,12 @@ __all__ = [
 _LAZY = {
     "DGModel": "fsl_wfrm.model.dgmodel",
     "FGSM": "fsl_wfrm.risk",
-    "FewShotClassifier": "fsl_wfrm.fewshot.classifier",
+    "FewShotClassifier": "fsl_wfrm.fewshot.fitting.classifier",
     "PGD": "fsl_wfrm.risk",
     "WFRM": "fsl_wfrm.risk",
-    "evaluate": "fsl_wfrm.fewshot.evaluate",
+    "evaluate": "fsl_wfrm.fewshot.evaluation.evaluate",
     "evaluate_dg": "fsl_wfrm.dg.evaluate",
-    "metatrain": "fsl_wfrm.fewshot.metatrain",
+    "metatrain": "fsl_wfrm.fewshot.metatraining.metatrain",
     "wfrm_loss": "fsl_wfrm.risk",
 }
 

@@ -8,14 +8,20 @@ from fsl_wfrm.adapters.tsa import TSA
 from fsl_wfrm.adapters.weights import AllWeights, LayerNorms
 from fsl_wfrm.backbones.adaptation import Adaptation
 from fsl_wfrm.dg.algorithms.base import Algorithm, descend
-from fsl_wfrm.fewshot.blend import Blend
-from fsl_wfrm.fewshot.choosing import choose_method
-from fsl_wfrm.fewshot.deta import DETA, Regions
-from fsl_wfrm.fewshot.heads import EuclideanPrototypes, HeadState, Linear, Prototypes, ProxyAnchor
-from fsl_wfrm.fewshot.instant import Instant
-from fsl_wfrm.fewshot.methods import Method
-from fsl_wfrm.fewshot.schedule import Schedule
-from fsl_wfrm.fewshot.views import Views
+from fsl_wfrm.fewshot.methods.blend import Blend
+from fsl_wfrm.fewshot.methods.choosing import choose_method
+from fsl_wfrm.fewshot.methods.deta import DETA, Regions
+from fsl_wfrm.fewshot.methods.heads import (
+    EuclideanPrototypes,
+    HeadState,
+    Linear,
+    Prototypes,
+    ProxyAnchor,
+)
+from fsl_wfrm.fewshot.methods.instant import Instant
+from fsl_wfrm.fewshot.methods.method import Method
+from fsl_wfrm.fewshot.methods.schedule import Schedule
+from fsl_wfrm.fewshot.methods.views import Views
 from fsl_wfrm.model.readout import CosineReadout, LinearReadout, Readout
 from fsl_wfrm.risk import Perturbation, RelativeWFRM
 

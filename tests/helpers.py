@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from timm.models.vision_transformer import VisionTransformer
 
 from fsl_wfrm.episodes.spec import ClassSpec, DatasetSpec
-from fsl_wfrm.fewshot.methods import METHODS
+from fsl_wfrm.fewshot.methods.method import METHODS
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"

@@ -16,7 +16,7 @@ from fsl_wfrm.backbones.vit import ViTEncoder
 from fsl_wfrm.dg.algorithms import ALGORITHMS
 from fsl_wfrm.fewshot.finetune import Tuner
 from fsl_wfrm.fewshot.frozen import FrozenPass
-from fsl_wfrm.fewshot.methods import METHODS
+from fsl_wfrm.fewshot.methods.method import METHODS
 from fsl_wfrm.results import load_run
 from tests.dg.helpers import write_domains
 from tests.helpers import tiny_vit, write_classes

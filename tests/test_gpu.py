@@ -11,14 +11,14 @@ from fsl_wfrm.backbones.vit import ViTEncoder
 from fsl_wfrm.dg.algorithms import ALGORITHMS
 from fsl_wfrm.dg.algorithms.erm import ERM
 from fsl_wfrm.dg.configurations import Configuration
-from fsl_wfrm.dg.objective import Objective
+from fsl_wfrm.dg.network.objective import Objective
 from fsl_wfrm.dg.regimen import Regimen
 from fsl_wfrm.dg.trainer import Trainer, Training, Workshop
 from fsl_wfrm.errors import is_out_of_memory
 from fsl_wfrm.fewshot import finetune
-from fsl_wfrm.fewshot.choosing import choose_method
 from fsl_wfrm.fewshot.finetune import Tuner, fine_tune
-from fsl_wfrm.fewshot.methods import METHODS
+from fsl_wfrm.fewshot.methods.choosing import choose_method
+from fsl_wfrm.fewshot.methods.method import METHODS
 from fsl_wfrm.images.decoding import decode, squash
 from fsl_wfrm.risk import WFRM
 from fsl_wfrm.runtime import devices

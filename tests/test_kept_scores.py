@@ -8,7 +8,7 @@ import pytest
 from benchmarks import accuracy, keep, picture
 from benchmarks.picture import ROOT, SCORES
 from fsl_wfrm import InputError, evaluate
-from fsl_wfrm.fewshot.choosing import choose_rows
+from fsl_wfrm.fewshot.methods.choosing import choose_rows
 from fsl_wfrm.results import load_run
 
 

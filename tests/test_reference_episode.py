@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 from fsl_wfrm.adapters.ett import ETT
 from fsl_wfrm.backbones import load_backbone
 from fsl_wfrm.backbones.vit import ViTEncoder
-from fsl_wfrm.fewshot.choosing import choose_method
 from fsl_wfrm.fewshot.chunks import Chunking
 from fsl_wfrm.fewshot.finetune import encode, fine_tune
+from fsl_wfrm.fewshot.methods.choosing import choose_method
 
 PATH = Path(__file__).parent / "data" / "reference_episode.safetensors"
 TENSORS = {k: v.double() if v.is_floating_point() else v for k, v in load_file(PATH).items()}

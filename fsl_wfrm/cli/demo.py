@@ -42,7 +42,7 @@ def demo(
 ) -> None:
     """Compare three methods on handwritten digits, in a table and an HTML report."""
     from fsl_wfrm.episodes.convert.digits import convert_digits
-    from fsl_wfrm.fewshot.evaluate import evaluate
+    from fsl_wfrm.fewshot.evaluation.evaluate import evaluate
 
     if html is None:
         temporary = Path(tempfile.gettempdir(), f"fsl-wfrm-demo-{secrets.token_hex(4)}.html")

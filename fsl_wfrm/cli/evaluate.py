@@ -78,7 +78,7 @@ def evaluate(
 ) -> None:
     """Score methods on the same episodes, and print accuracies with 95% intervals."""
     flags = {name: value for name, value in locals().items() if name != "config"}
-    from fsl_wfrm.fewshot.evaluate import evaluate
+    from fsl_wfrm.fewshot.evaluation.evaluate import evaluate
     from fsl_wfrm.runtime.shards import Shard
 
     own = Shard.parse(shard).within_torchrun()

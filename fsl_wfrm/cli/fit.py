@@ -13,8 +13,8 @@ from fsl_wfrm.report.tables import aligned, printable
 from fsl_wfrm.runtime.atomic import require_writable
 
 if TYPE_CHECKING:
-    from fsl_wfrm.fewshot.fitting import FitSettings, Fitter
-    from fsl_wfrm.fewshot.supportset import SupportSet
+    from fsl_wfrm.fewshot.fitting.fitter import FitSettings, Fitter
+    from fsl_wfrm.fewshot.fitting.support import SupportSet
     from fsl_wfrm.model.file import ModelFile
 
 logger = logging.getLogger(__name__)
@@ -64,8 +64,8 @@ def fit(
 ) -> None:
     """Learn a classifier from a few images of each class."""
     require_writable(out, inputs=[support, backbone, config])
-    from fsl_wfrm.fewshot.fitting import Fitter
-    from fsl_wfrm.fewshot.supportset import SupportSet
+    from fsl_wfrm.fewshot.fitting.fitter import Fitter
+    from fsl_wfrm.fewshot.fitting.support import SupportSet
     from fsl_wfrm.images.options import Decoding
     from fsl_wfrm.model.file import ModelFile, require_replaceable, save_model
 
@@ -111,7 +111,7 @@ def fit(
 
 
 def _settings(flags: dict[str, Any]) -> "FitSettings":
-    from fsl_wfrm.fewshot.fitting import FitSettings
+    from fsl_wfrm.fewshot.fitting.fitter import FitSettings
 
     return FitSettings(**{field.name: flags[field.name] for field in fields(FitSettings)})
 
@@ -120,7 +120,7 @@ def _updating(
     file: "ModelFile", more: Path, context: Context
 ) -> tuple["SupportSet", "FitSettings"]:
     """The old images and the new, and the stored flags under those that are given."""
-    from fsl_wfrm.fewshot import updating
+    from fsl_wfrm.fewshot.fitting import updating
     from fsl_wfrm.images.datasets import read_labelled
     from fsl_wfrm.images.options import Decoding
 
@@ -143,7 +143,7 @@ def _updating(
 
 
 def _describe(fitter: "Fitter", validate: bool) -> str:
-    from fsl_wfrm.fewshot.auto import tuning_time
+    from fsl_wfrm.fewshot.fitting.auto import tuning_time
 
     review = fitter.review
     counts = [(str(name), str(count)) for name, count in review.counts.items()]

@@ -40,8 +40,8 @@ def invert(
     if out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out takes the name of a page to write, ending in .html: not {out}.")
     require_writable(out, inputs=[model, *images], kind="an HTML page")
-    from fsl_wfrm.dg.inversion import invert_images
-    from fsl_wfrm.dg.inversion_page import page, table
+    from fsl_wfrm.inspection.inversion import invert_images
+    from fsl_wfrm.inspection.inversion_page import page, table
     from fsl_wfrm.model.file import ModelFile
 
     file = ModelFile.read(model)

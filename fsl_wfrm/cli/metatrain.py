@@ -47,7 +47,7 @@ def metatrain(
 ) -> None:
     """Train a backbone on episodes, as a ProtoNet. Run it again to resume."""
     flags = {name: value for name, value in locals().items() if name != "config"}
-    from fsl_wfrm.fewshot.metatrain import metatrain
+    from fsl_wfrm.fewshot.metatraining.metatrain import metatrain
 
     with show_progress() as progress:
         result = metatrain(**flags, progress=progress)

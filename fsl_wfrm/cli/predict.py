@@ -49,9 +49,9 @@ def predict(
         running.require_output("--html", html, (".html", ".htm"), [model, *images])
     elif explain:
         raise InputError("--explain draws on the page of thumbnails. Add --html FILE.html.")
-    from fsl_wfrm.model import sorting
-    from fsl_wfrm.model.gallery import Gallery, write_predictions
-    from fsl_wfrm.model.listing import list_predictions
+    from fsl_wfrm.inspection import sorting
+    from fsl_wfrm.inspection.gallery import Gallery, write_predictions
+    from fsl_wfrm.inspection.listing import list_predictions
     from fsl_wfrm.model.predict import Prediction
 
     if sort_into is not None:

@@ -38,8 +38,8 @@ def score(
     if html is not None:
         running.require_output("--html", html, (".html", ".htm"), [model, labelled])
     from fsl_wfrm.images.datasets import read_labelled
+    from fsl_wfrm.inspection.gallery import Gallery
     from fsl_wfrm.model.file import require_replaceable, save_model
-    from fsl_wfrm.model.gallery import Gallery
     from fsl_wfrm.model.scorecard import Scorecard, class_indices
 
     if calibrate_into is not None:
@@ -64,7 +64,7 @@ def score(
     else:
         print(card.as_csv() if style == "csv" else card.as_text())
     if html is not None:
-        from fsl_wfrm.model.scorepage import write_scores
+        from fsl_wfrm.inspection.scorepage import write_scores
 
         write_scores(html, f"{model.name} on {labelled.resolve().name}", card, mistakes, truths)
         logger.info("Wrote %s.", html)

@@ -24,8 +24,8 @@ def suggest(
     """Choose the unlabelled images that are most worth labelling next."""
     require_choice("format", style, running.FORMATS)
     require_integer("--count", count, 1)
-    from fsl_wfrm.model.listing import list_predictions
-    from fsl_wfrm.model.suggest import suggest
+    from fsl_wfrm.inspection.listing import list_predictions
+    from fsl_wfrm.inspection.suggest import suggest
 
     inference = running.Inference(model, backbone, device, precision)
     inference.model.require_classes()

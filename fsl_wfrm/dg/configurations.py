@@ -8,7 +8,7 @@ from typing import Any
 
 from fsl_wfrm.dg.algorithms.base import Algorithm
 from fsl_wfrm.dg.domains.domain import generator
-from fsl_wfrm.dg.objective import Objective
+from fsl_wfrm.dg.network.objective import Objective
 from fsl_wfrm.dg.recipes import Recipe
 from fsl_wfrm.dg.regimen import Regimen
 from fsl_wfrm.dg.search import Draw

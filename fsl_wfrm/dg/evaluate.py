@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from fsl_wfrm.backbones.loading import RANDOM
-from fsl_wfrm.dg.backbones import choose_extractor
 from fsl_wfrm.dg.configurations import PERTURBATIONS, Family
 from fsl_wfrm.dg.domains.domain import Domain
 from fsl_wfrm.dg.domains.layouts import check_shared_classes, read_domains, recognise
 from fsl_wfrm.dg.domains.loading import Loaded, load, with_stores
 from fsl_wfrm.dg.earlier import family_as_begun, recipe_as_begun
 from fsl_wfrm.dg.flags import Algorithms, Options, choose_algorithms, read_options
-from fsl_wfrm.dg.frozen import encode
 from fsl_wfrm.dg.jobs import Worker
-from fsl_wfrm.dg.network import tune_only
+from fsl_wfrm.dg.network.backbones import choose_extractor
+from fsl_wfrm.dg.network.frozen import encode
+from fsl_wfrm.dg.network.network import tune_only
 from fsl_wfrm.dg.plan import SPLITS, Plan, describe_run, held_out, require_unseen
 from fsl_wfrm.dg.recipes import RECIPE_OF_LAYOUT, RECIPES
 from fsl_wfrm.dg.selection import RULES

@@ -10,7 +10,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.svm import SVC
 
-from fsl_wfrm.dg.batches import Split
+from fsl_wfrm.dg.domains.batches import Split
 from fsl_wfrm.errors import InputError
 
 _COSTS = [1, 10, 100, 1000]

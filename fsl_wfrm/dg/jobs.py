@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from fsl_wfrm.dg.analysis import curves, sampled_components
-from fsl_wfrm.dg.batches import Split
 from fsl_wfrm.dg.configurations import Values
-from fsl_wfrm.dg.frozen import folded_readout
+from fsl_wfrm.dg.domains.batches import Split
 from fsl_wfrm.dg.heterogeneous import CLASSIFIERS
-from fsl_wfrm.dg.network import Network
-from fsl_wfrm.dg.scoring import accuracy_on, count_correct, features_of
+from fsl_wfrm.dg.network.frozen import folded_readout
+from fsl_wfrm.dg.network.network import Network
+from fsl_wfrm.dg.network.scoring import accuracy_on, count_correct, features_of
 from fsl_wfrm.dg.selection import LEAVE_ONE_OUT, SOURCE, side_trainings, train_and_choose
 from fsl_wfrm.dg.trainer import State, Trained, Trainer, Training, Workshop
 from fsl_wfrm.errors import DivergenceError

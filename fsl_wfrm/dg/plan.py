@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from fsl_wfrm.dg.batches import Split
 from fsl_wfrm.dg.configurations import Family
+from fsl_wfrm.dg.domains.batches import Split
 from fsl_wfrm.dg.domains.domain import Domain
 from fsl_wfrm.dg.domains.loading import Loaded
-from fsl_wfrm.dg.extractor import Extractor
 from fsl_wfrm.dg.heterogeneous import require_enough_to_fit
 from fsl_wfrm.dg.jobs import Job, suffixes
+from fsl_wfrm.dg.network.extractor import Extractor
 from fsl_wfrm.dg.selection import LEAVE_ONE_OUT, ORACLE, SOURCE
 from fsl_wfrm.dg.trainer import Training, Workshop
 from fsl_wfrm.errors import InputError

@@ -16,14 +16,14 @@ from torch import Tensor
 
 from fsl_wfrm.dg.algorithms.base import Learner
 from fsl_wfrm.dg.augment import AUGMENTATIONS
-from fsl_wfrm.dg.batches import Batch, Batches, Split
 from fsl_wfrm.dg.configurations import Configuration
+from fsl_wfrm.dg.domains.batches import Batch, Batches, Split
 from fsl_wfrm.dg.domains.domain import generator
-from fsl_wfrm.dg.extractor import Extractor, Features
-from fsl_wfrm.dg.frozen import Encoded
-from fsl_wfrm.dg.network import Network, tune_only
-from fsl_wfrm.dg.objective import Losses
-from fsl_wfrm.dg.scoring import accuracy_on, loss_on
+from fsl_wfrm.dg.network.extractor import Extractor, Features
+from fsl_wfrm.dg.network.frozen import Encoded
+from fsl_wfrm.dg.network.network import Network, tune_only
+from fsl_wfrm.dg.network.objective import Losses
+from fsl_wfrm.dg.network.scoring import accuracy_on, loss_on
 from fsl_wfrm.errors import DivergenceError, require_kind
 from fsl_wfrm.runtime.checkpoint import Checkpoint
 from fsl_wfrm.runtime.devices import is_gpu, overriding, own_random_stream, seed_streams

@@ -7,8 +7,8 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from fsl_wfrm.fewshot.choosing import Choice
-from fsl_wfrm.fewshot.heads import ProxyAnchor
+from fsl_wfrm.fewshot.methods.choosing import Choice
+from fsl_wfrm.fewshot.methods.heads import ProxyAnchor
 from fsl_wfrm.results.manifest import FILE_NAME, Manifest
 
 logger = logging.getLogger(__name__)

@@ -12,11 +12,11 @@ from fsl_wfrm.backbones.adaptation import UNADAPTED, Adaptation
 from fsl_wfrm.backbones.encoder import Encoder
 from fsl_wfrm.backbones.taps import Tap, tap_widths, tapped
 from fsl_wfrm.errors import DivergenceError, InputError, require_kind
-from fsl_wfrm.fewshot.blend import require_room
 from fsl_wfrm.fewshot.chunks import Chunking
-from fsl_wfrm.fewshot.heads import HeadState
-from fsl_wfrm.fewshot.instant import Instant, Solution, instant_taps
-from fsl_wfrm.fewshot.methods import Method
+from fsl_wfrm.fewshot.methods.blend import require_room
+from fsl_wfrm.fewshot.methods.heads import HeadState
+from fsl_wfrm.fewshot.methods.instant import Instant, Solution, instant_taps
+from fsl_wfrm.fewshot.methods.method import Method
 from fsl_wfrm.model.readout import Readout
 from fsl_wfrm.risk import wfrm_loss
 from fsl_wfrm.runtime.devices import own_random_stream, upload

@@ -8,8 +8,8 @@ from fsl_wfrm.backbones.adaptation import UNADAPTED
 from fsl_wfrm.backbones.encoder import Encoder
 from fsl_wfrm.backbones.taps import Tap, tap_widths
 from fsl_wfrm.fewshot.finetune import Fitted, encode, fit_frozen
-from fsl_wfrm.fewshot.instant import Instant, Solution, instant_taps
-from fsl_wfrm.fewshot.methods import Method
+from fsl_wfrm.fewshot.methods.instant import Instant, Solution, instant_taps
+from fsl_wfrm.fewshot.methods.method import Method
 
 
 class FrozenPass:

@@ -12,10 +12,10 @@ from fsl_wfrm.backbones.block import block
 from fsl_wfrm.backbones.compiled import wants_compiling
 from fsl_wfrm.backbones.plainvit import Conventions
 from fsl_wfrm.episodes.convert import convert
-from fsl_wfrm.fewshot import scoring
-from fsl_wfrm.fewshot.choosing import choose_method
 from fsl_wfrm.fewshot.chunks import Chunking
+from fsl_wfrm.fewshot.evaluation import episodes as scoring
 from fsl_wfrm.fewshot.finetune import fine_tune
+from fsl_wfrm.fewshot.methods.choosing import choose_method
 from tests.helpers import DEVICES, shared, tiny_vit
 from tests.simgpu import gpu
 

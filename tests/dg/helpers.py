@@ -8,12 +8,12 @@ from safetensors.torch import load_file
 from fsl_wfrm.backbones import Backbone
 from fsl_wfrm.backbones.modules import build_module
 from fsl_wfrm.backbones.plainvit import Conventions
-from fsl_wfrm.dg.batches import Split
 from fsl_wfrm.dg.configurations import Configuration
+from fsl_wfrm.dg.domains.batches import Split
 from fsl_wfrm.dg.domains.domain import Domain, file_in_memory
 from fsl_wfrm.dg.domains.loading import load
-from fsl_wfrm.dg.extractor import Extractor
-from fsl_wfrm.dg.objective import Objective
+from fsl_wfrm.dg.network.extractor import Extractor
+from fsl_wfrm.dg.network.objective import Objective
 from fsl_wfrm.dg.regimen import Regimen
 from fsl_wfrm.dg.trainer import Trainer, Training, Workshop
 from fsl_wfrm.runtime.progress import Meter, ignore_progress

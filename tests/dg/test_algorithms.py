@@ -18,8 +18,8 @@ from fsl_wfrm.dg.algorithms.pretrained import Pretrained
 from fsl_wfrm.dg.algorithms.reptile import Reptile
 from fsl_wfrm.dg.algorithms.sam import SAM
 from fsl_wfrm.dg.algorithms.vrex import VREx
-from fsl_wfrm.dg.batches import Batch
-from fsl_wfrm.dg.objective import Objective
+from fsl_wfrm.dg.domains.batches import Batch
+from fsl_wfrm.dg.network.objective import Objective
 from tests.dg.helpers import (
     LR,
     Bench,

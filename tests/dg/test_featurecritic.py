@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from fsl_wfrm import WFRM
 from fsl_wfrm.dg.algorithms.erm import ERM
 from fsl_wfrm.dg.algorithms.featurecritic import FeatureCritic, FlattenedCritic
-from fsl_wfrm.dg.batches import Batch
-from fsl_wfrm.dg.objective import Objective
+from fsl_wfrm.dg.domains.batches import Batch
+from fsl_wfrm.dg.network.objective import Objective
 from tests.dg.helpers import (
     LR,
     Bench,

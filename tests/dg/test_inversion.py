@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 from fsl_wfrm import DGModel, evaluate_dg
-from fsl_wfrm.dg.inversion import trained_radius, worst_cases
+from fsl_wfrm.inspection.inversion import trained_radius, worst_cases
 from fsl_wfrm.model.file import ModelFile
 from fsl_wfrm.model.model import Predictor
 from tests.dg.helpers import FROZEN, QUICK

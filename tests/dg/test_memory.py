@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fsl_wfrm import InputError
-from fsl_wfrm.dg.extractor import Features
+from fsl_wfrm.dg.network.extractor import Features
 from fsl_wfrm.dg.trainer import Trainer
 
 

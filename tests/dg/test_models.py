@@ -15,8 +15,8 @@ from sklearn.neighbors import NearestNeighbors
 
 from fsl_wfrm import DGModel, FewShotClassifier, InputError
 from fsl_wfrm.backbones.modules import build_module
-from fsl_wfrm.dg.backbones import choose_extractor
 from fsl_wfrm.dg.heterogeneous import svm
+from fsl_wfrm.dg.network.backbones import choose_extractor
 from fsl_wfrm.dg.recipes import RECIPES
 from fsl_wfrm.report.overall import decathlon_score
 from fsl_wfrm.results import load_run

@@ -23,8 +23,8 @@ from fsl_wfrm.dg.algorithms.rsc import RSC
 from fsl_wfrm.dg.algorithms.sfa import SFA, class_deviations
 from fsl_wfrm.dg.algorithms.swad import SWAD
 from fsl_wfrm.dg.algorithms.transfer import Transfer, gap
-from fsl_wfrm.dg.batches import Batch
-from fsl_wfrm.dg.objective import Objective
+from fsl_wfrm.dg.domains.batches import Batch
+from fsl_wfrm.dg.network.objective import Objective
 from tests.dg.helpers import (
     LR,
     Bench,

@@ -14,8 +14,8 @@ from torchvision.transforms import RandomResizedCrop
 
 from fsl_wfrm.dg.algorithms.erm import ERM
 from fsl_wfrm.dg.augment import AUGMENTATIONS
-from fsl_wfrm.dg.batches import Batches
 from fsl_wfrm.dg.configurations import Family
+from fsl_wfrm.dg.domains.batches import Batches
 from fsl_wfrm.dg.flags import choose_algorithms
 from fsl_wfrm.dg.recipes import RECIPES
 from fsl_wfrm.images.augment import Augmentation, crop_box

@@ -16,8 +16,8 @@ from fsl_wfrm.backbones import load_backbone
 from fsl_wfrm.backbones.vit import ViTEncoder
 from fsl_wfrm.episodes import Sampler, Store
 from fsl_wfrm.episodes.convert import convert
+from fsl_wfrm.fewshot.evaluation.noise import mislabel
 from fsl_wfrm.fewshot.finetune import Fitted
-from fsl_wfrm.fewshot.noise import mislabel
 from fsl_wfrm.parts import choose_method
 from fsl_wfrm.report.render import render
 from fsl_wfrm.results import load_run
@@ -221,7 +221,7 @@ def test_the_paper_preset_asks_for_dino_and_knows_a_training_checkpoint(
     torch.save({"student": student}, tmp_path / "checkpoint.pth")
     asked = []
     monkeypatch.setattr(
-        "fsl_wfrm.fewshot.evaluate.load_backbone",
+        "fsl_wfrm.fewshot.evaluation.evaluate.load_backbone",
         lambda name, _: asked.append(name) or load_backbone(tmp_path / "checkpoint.pth"),
     )
     result = run(paper=True, backbone=None, methods="protonet")

@@ -6,10 +6,10 @@ import torch
 from fsl_wfrm import DivergenceError, InputError
 from fsl_wfrm.backbones import load_backbone
 from fsl_wfrm.backbones.vit import ViTEncoder
-from fsl_wfrm.fewshot.choosing import choose_method
 from fsl_wfrm.fewshot.chunks import Chunking
 from fsl_wfrm.fewshot.finetune import Tuner, encode, fine_tune
-from fsl_wfrm.fewshot.methods import METHODS
+from fsl_wfrm.fewshot.methods.choosing import choose_method
+from fsl_wfrm.fewshot.methods.method import METHODS
 from tests.helpers import DEVICES, VIT_METHODS
 
 LABELS = torch.tensor([0, 1, 2, 0, 0, 2, 1, 0, 0, 2, 0])

@@ -12,11 +12,12 @@ from sklearn import linear_model
 from benchmarks import auto, instant_speed
 from benchmarks import instant as benchmark
 from fsl_wfrm import FewShotClassifier, InputError, evaluate
-from fsl_wfrm.fewshot import instant, scoring
+from fsl_wfrm.fewshot.evaluation import episodes as scoring
 from fsl_wfrm.fewshot.frozen import FrozenPass
-from fsl_wfrm.fewshot.instant import Instant, Solution, instant_taps, require_room_to_solve
-from fsl_wfrm.fewshot.methods import METHODS
-from fsl_wfrm.fewshot.schedule import Schedule
+from fsl_wfrm.fewshot.methods import instant
+from fsl_wfrm.fewshot.methods.instant import Instant, Solution, instant_taps, require_room_to_solve
+from fsl_wfrm.fewshot.methods.method import METHODS
+from fsl_wfrm.fewshot.methods.schedule import Schedule
 from fsl_wfrm.images.labelled import read_support
 from tests.backbones.families import FAMILIES, save_family
 from tests.backbones.test_generic import run_onnx

@@ -20,11 +20,11 @@ from fsl_wfrm.backbones.vit import ViTEncoder
 from fsl_wfrm.episodes import Sampler, Store
 from fsl_wfrm.episodes.convert import convert
 from fsl_wfrm.fewshot.chunks import Chunking
-from fsl_wfrm.fewshot.metarecipes import RECIPES
-from fsl_wfrm.fewshot.metasources import Sources
-from fsl_wfrm.fewshot.metatrainer import MetaTrainer
-from fsl_wfrm.fewshot.methods import METHODS
-from fsl_wfrm.fewshot.scoring import decode
+from fsl_wfrm.fewshot.evaluation.episodes import decode
+from fsl_wfrm.fewshot.metatraining.recipes import RECIPES
+from fsl_wfrm.fewshot.metatraining.sources import Sources
+from fsl_wfrm.fewshot.metatraining.trainer import MetaTrainer
+from fsl_wfrm.fewshot.methods.method import METHODS
 from tests.helpers import DATA, DEVICES, picture, save_timm_folder
 
 SAMPLING = {"way": 4, "shot": 2, "query": 3, "image_size": 32, "precision": "fp32"}
@@ -220,7 +220,9 @@ def test_training_reads_no_test_image_and_learns_from_no_validation_image(
 
 
 def test_an_interrupted_training_resumes_exactly(train, tmp_path, monkeypatch):
-    monkeypatch.setattr(import_module("fsl_wfrm.fewshot.metatrain"), "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(
+        import_module("fsl_wfrm.fewshot.metatraining.metatrain"), "CHECKPOINT_SECONDS", 0
+    )
     train = partial(train, episodes=40, validate_every=6)
     whole = train(out=tmp_path / "whole.safetensors")
 
@@ -243,7 +245,9 @@ def test_an_interrupted_training_resumes_exactly(train, tmp_path, monkeypatch):
 def test_pmf_resumes_with_its_momentum_scale_sources_and_views(
     train, store, small_store, tmp_path, monkeypatch, device
 ):
-    monkeypatch.setattr(import_module("fsl_wfrm.fewshot.metatrain"), "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(
+        import_module("fsl_wfrm.fewshot.metatraining.metatrain"), "CHECKPOINT_SECONDS", 0
+    )
     trainers, step = [], MetaTrainer.step
     monkeypatch.setattr(MetaTrainer, "step", lambda t, *a: trainers.append(t) or step(t, *a))
     train = partial(train, recipe="pmf", episodes=7, validation_episodes=1, device=device)

@@ -16,9 +16,9 @@ from fsl_wfrm.backbones.vit import ViTEncoder
 from fsl_wfrm.episodes import Sampler, Store
 from fsl_wfrm.fewshot import finetune
 from fsl_wfrm.fewshot.chunks import Chunking
+from fsl_wfrm.fewshot.evaluation.episodes import decode
 from fsl_wfrm.fewshot.finetune import encode, fine_tune
-from fsl_wfrm.fewshot.scoring import decode
-from fsl_wfrm.fewshot.views import DRAWS
+from fsl_wfrm.fewshot.methods.views import DRAWS
 from fsl_wfrm.model import export
 from fsl_wfrm.model.file import ModelFile
 from fsl_wfrm.parts import (

@@ -4,10 +4,11 @@ import pytest
 from scipy.stats import binomtest
 
 from fsl_wfrm.backbones import make_encoder
-from fsl_wfrm.fewshot import auto, fitting
-from fsl_wfrm.fewshot.fitting import FitSettings, Fitter
-from fsl_wfrm.fewshot.review import Estimate
-from fsl_wfrm.fewshot.supportset import SupportSet
+from fsl_wfrm.fewshot.fitting import auto
+from fsl_wfrm.fewshot.fitting import fitter as fitting
+from fsl_wfrm.fewshot.fitting.fitter import FitSettings, Fitter
+from fsl_wfrm.fewshot.fitting.review import Estimate
+from fsl_wfrm.fewshot.fitting.support import SupportSet
 from fsl_wfrm.results.statistics import wilson_interval
 from tests.helpers import picture
 

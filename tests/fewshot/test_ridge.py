@@ -8,8 +8,8 @@ from scipy.optimize import minimize, minimize_scalar
 from scipy.stats import multivariate_normal
 from sklearn import linear_model
 
-from fsl_wfrm.fewshot import ridge
-from fsl_wfrm.fewshot.ridge import Ridge, evidence, likeliest_shares
+from fsl_wfrm.fewshot.methods import ridge
+from fsl_wfrm.fewshot.methods.ridge import Ridge, evidence, likeliest_shares
 
 
 @given(st.integers(3, 14), st.integers(1, 20), st.integers(0, 2**31))

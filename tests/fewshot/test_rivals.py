@@ -15,8 +15,8 @@ from fsl_wfrm.backbones.plainvit import Conventions
 from fsl_wfrm.backbones.vit import ViTEncoder
 from fsl_wfrm.fewshot.chunks import Chunking
 from fsl_wfrm.fewshot.finetune import Tuner, encode, fine_tune
-from fsl_wfrm.fewshot.methods import METHODS
-from fsl_wfrm.fewshot.views import DRAWS
+from fsl_wfrm.fewshot.methods.method import METHODS
+from fsl_wfrm.fewshot.methods.views import DRAWS
 from fsl_wfrm.parts import (
     Adaptation,
     EuclideanPrototypes,

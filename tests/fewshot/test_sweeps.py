@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fsl_wfrm import InputError, evaluate
-from fsl_wfrm.fewshot.choosing import choose_method, choose_rows
+from fsl_wfrm.fewshot.methods.choosing import choose_method, choose_rows
 from fsl_wfrm.results import load_run
 from fsl_wfrm.results.names import SETTINGS, join_name, split_name
 

@@ -11,8 +11,8 @@ import torch
 from PIL import Image, ImageFile, PngImagePlugin
 
 from fsl_wfrm import InputError
-from fsl_wfrm.fewshot import supportset
-from fsl_wfrm.fewshot.supportset import SupportSet
+from fsl_wfrm.fewshot.fitting import support as supportset
+from fsl_wfrm.fewshot.fitting.support import SupportSet
 from fsl_wfrm.images.decoding import UnreadableImage, decode
 from fsl_wfrm.images.options import Decoding
 from fsl_wfrm.images.pixels import read_pixels

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from fsl_wfrm import FewShotClassifier
-from fsl_wfrm.model.explain import heat_map
+from fsl_wfrm.inspection.explain import heat_map
+from fsl_wfrm.inspection.gallery import Gallery, write_predictions
+from fsl_wfrm.inspection.sorting import label_folders
+from fsl_wfrm.inspection.suggest import most_useful
 from fsl_wfrm.model.file import ModelFile
-from fsl_wfrm.model.gallery import Gallery, write_predictions
 from fsl_wfrm.model.model import Predictor
 from fsl_wfrm.model.predict import Prediction, predict
-from fsl_wfrm.model.sorting import label_folders
-from fsl_wfrm.model.suggest import most_useful
 from tests.helpers import DATA, DEVICES, picture, tiny_vit, write_classes
 
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fsl_wfrm.dg.batches import Batch
-from fsl_wfrm.dg.network import Network
-from fsl_wfrm.dg.objective import Change, Losses, Objective
+from fsl_wfrm.dg.domains.batches import Batch
+from fsl_wfrm.dg.network.network import Network
+from fsl_wfrm.dg.network.objective import Change, Losses, Objective
 from fsl_wfrm.dg.regimen import Regimen
 from fsl_wfrm.dg.search import Space
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from fsl_wfrm.dg.algorithms.base import Algorithm, Learner, descend
-from fsl_wfrm.dg.batches import Batch
-from fsl_wfrm.dg.network import Network
-from fsl_wfrm.dg.objective import Losses
+from fsl_wfrm.dg.domains.batches import Batch
+from fsl_wfrm.dg.network.network import Network
+from fsl_wfrm.dg.network.objective import Losses
 
 
 @dataclass(frozen=True)

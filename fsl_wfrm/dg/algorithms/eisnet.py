@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torchvision.transforms.functional import rgb_to_grayscale
 
 from fsl_wfrm.dg.algorithms.base import Algorithm, Learner, descend
-from fsl_wfrm.dg.batches import Batch
-from fsl_wfrm.dg.objective import Losses
+from fsl_wfrm.dg.domains.batches import Batch
+from fsl_wfrm.dg.network.objective import Losses
 from fsl_wfrm.errors import require_integer
 from fsl_wfrm.runtime.devices import upload
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from fsl_wfrm.dg.algorithms.base import Algorithm, Learner, descend
-from fsl_wfrm.dg.batches import Batch
-from fsl_wfrm.dg.objective import Losses
+from fsl_wfrm.dg.domains.batches import Batch
+from fsl_wfrm.dg.network.objective import Losses
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fsl_wfrm.dg.algorithms.base import Algorithm, Learner, descend, set_rate
 from fsl_wfrm.dg.algorithms.erm import ERM
-from fsl_wfrm.dg.batches import Batch
-from fsl_wfrm.dg.objective import Losses
+from fsl_wfrm.dg.domains.batches import Batch
+from fsl_wfrm.dg.network.objective import Losses
 from fsl_wfrm.errors import InputError, require_choice, require_integer
 
 _LARGEST_CRITIC = 2**28

@@ -5,8 +5,8 @@ from typing import ClassVar
 
 from fsl_wfrm.dg.algorithms.base import Learner
 from fsl_wfrm.dg.algorithms.erm import ERM
-from fsl_wfrm.dg.batches import Batch
-from fsl_wfrm.dg.objective import Losses
+from fsl_wfrm.dg.domains.batches import Batch
+from fsl_wfrm.dg.network.objective import Losses
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from fsl_wfrm.dg.algorithms.base import Algorithm, Learner
-from fsl_wfrm.dg.batches import Batch
-from fsl_wfrm.dg.objective import Losses
+from fsl_wfrm.dg.domains.batches import Batch
+from fsl_wfrm.dg.network.objective import Losses
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from fsl_wfrm.dg.algorithms.base import Learner
 from fsl_wfrm.dg.algorithms.erm import ERM
-from fsl_wfrm.dg.batches import Batch
-from fsl_wfrm.dg.objective import Losses
+from fsl_wfrm.dg.domains.batches import Batch
+from fsl_wfrm.dg.network.objective import Losses
 from fsl_wfrm.errors import require_between, require_integer
 
 _STATISTICS_BATCHES = 500

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsl_wfrm.dg.algorithms.base import Algorithm, Learner, descend
-from fsl_wfrm.dg.batches import Batch
-from fsl_wfrm.dg.objective import Losses
+from fsl_wfrm.dg.domains.batches import Batch
+from fsl_wfrm.dg.network.objective import Losses
 from fsl_wfrm.dg.search import Space, one_of, power, uniform
 
 

@@ -10,15 +10,15 @@ from sklearn.base import BaseEstimator, ClassifierMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from fsl_wfrm.errors import InputError
-from fsl_wfrm.fewshot.fitting import FitSettings, Fitter
-from fsl_wfrm.fewshot.methods import Method
-from fsl_wfrm.fewshot.supportset import SupportSet
-from fsl_wfrm.fewshot.updating import (
+from fsl_wfrm.fewshot.fitting.fitter import FitSettings, Fitter
+from fsl_wfrm.fewshot.fitting.support import SupportSet
+from fsl_wfrm.fewshot.fitting.updating import (
     require_kept,
     require_same_pixels,
     stored_flags,
     updated_support,
 )
+from fsl_wfrm.fewshot.methods.method import Method
 from fsl_wfrm.images.options import Decoding
 from fsl_wfrm.images.pixels import read_pixels
 from fsl_wfrm.model.calibration import require_share

@@ -8,7 +8,7 @@ import torch
 from fsl_wfrm.backbones import load_backbone
 from fsl_wfrm.backbones.backbone import MAX_IMAGE_SIZE
 from fsl_wfrm.backbones.loading import RANDOM
-from fsl_wfrm.dg.extractor import Extractor
+from fsl_wfrm.dg.network.extractor import Extractor
 from fsl_wfrm.dg.recipes import Recipe
 from fsl_wfrm.errors import InputError, require_integer
 from fsl_wfrm.model.file import ModelFile, is_model_file

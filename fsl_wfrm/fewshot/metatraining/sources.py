@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fsl_wfrm.episodes import Episode, Sampler, Store
 from fsl_wfrm.errors import InputError
-from fsl_wfrm.fewshot.scoring import decode
+from fsl_wfrm.fewshot.evaluation.episodes import decode
 from fsl_wfrm.images.augment import Augmentation
 
 HeldOut = Sequence[tuple[Store, Sequence[Episode]]]

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fsl_wfrm.dg.batches import Split
+from fsl_wfrm.dg.domains.batches import Split
 from fsl_wfrm.dg.domains.domain import Rows
-from fsl_wfrm.dg.network import Network
+from fsl_wfrm.dg.network.network import Network
 from fsl_wfrm.errors import DivergenceError
 from fsl_wfrm.images.augment import Augmentation
 from fsl_wfrm.runtime.parallel import map_ahead

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fsl_wfrm.fewshot.instant import distinct_rows
+from fsl_wfrm.fewshot.methods.instant import distinct_rows
 from fsl_wfrm.model.calibration import HeldOut, class_directions, nearness
 
 FOLDS = 5

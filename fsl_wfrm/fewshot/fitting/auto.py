@@ -1,8 +1,8 @@
 """What `--method auto` chooses. docs/fit.md states the rule."""
 
 from fsl_wfrm.backbones.encoder import Encoder
-from fsl_wfrm.fewshot.methods import METHODS, Method
-from fsl_wfrm.fewshot.review import Estimate
+from fsl_wfrm.fewshot.fitting.review import Estimate
+from fsl_wfrm.fewshot.methods.method import METHODS, Method
 from fsl_wfrm.runtime.devices import is_gpu
 
 GOOD_FROM = 95

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fsl_wfrm.backbones.taps import Tap
 from fsl_wfrm.errors import DivergenceError, InputError, require_between, require_positive
-from fsl_wfrm.fewshot.ridge import BLOCK, Ridge, likeliest_shares, mean_of
+from fsl_wfrm.fewshot.methods.ridge import BLOCK, Ridge, likeliest_shares, mean_of
 from fsl_wfrm.model.readout import LinearReadout
 
 _TAPS = (("token", 1 / 3), ("mean", 1 / 2), ("layout", 2 / 3), ("layout", 1))

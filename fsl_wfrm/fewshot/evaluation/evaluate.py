@@ -14,12 +14,12 @@ from fsl_wfrm.episodes.opening import require_outside
 from fsl_wfrm.episodes.sampling import PROTOCOLS, default_image_sampling
 from fsl_wfrm.episodes.spec import split_name
 from fsl_wfrm.errors import InputError, require_choice
-from fsl_wfrm.fewshot import paper as preset
-from fsl_wfrm.fewshot.choosing import PAPER, Methods, choose_rows
 from fsl_wfrm.fewshot.earlier import rows_as_begun
-from fsl_wfrm.fewshot.methods import SEEN_DATASETS, Method, require_runnable
-from fsl_wfrm.fewshot.noise import require_attainable
-from fsl_wfrm.fewshot.scoring import Scorer, Task, count_passes
+from fsl_wfrm.fewshot.evaluation.episodes import Scorer, Task, count_passes
+from fsl_wfrm.fewshot.evaluation.noise import require_attainable
+from fsl_wfrm.fewshot.methods import paper as preset
+from fsl_wfrm.fewshot.methods.choosing import PAPER, Methods, choose_rows
+from fsl_wfrm.fewshot.methods.method import SEEN_DATASETS, Method, require_runnable
 from fsl_wfrm.results import Run, load_run
 from fsl_wfrm.results.log import Score
 from fsl_wfrm.results.manifest import Manifest, describe_launch, stored_setting

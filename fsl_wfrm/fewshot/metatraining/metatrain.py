@@ -15,11 +15,11 @@ from fsl_wfrm.backbones.metatrained import BackboneFile, is_backbone_file
 from fsl_wfrm.episodes import open_store
 from fsl_wfrm.episodes.opening import require_outside
 from fsl_wfrm.errors import InputError, require_choice, require_integer, require_positive
-from fsl_wfrm.fewshot.metarecipes import RECIPES
-from fsl_wfrm.fewshot.metasources import Sources
-from fsl_wfrm.fewshot.metatrainer import MetaTrainer
-from fsl_wfrm.fewshot.methods import METHODS
-from fsl_wfrm.fewshot.scoring import episodes_ahead
+from fsl_wfrm.fewshot.evaluation.episodes import episodes_ahead
+from fsl_wfrm.fewshot.metatraining.recipes import RECIPES
+from fsl_wfrm.fewshot.metatraining.sources import Sources
+from fsl_wfrm.fewshot.metatraining.trainer import MetaTrainer
+from fsl_wfrm.fewshot.methods.method import METHODS
 from fsl_wfrm.results.manifest import differences
 from fsl_wfrm.runtime.arguments import StrPath, as_json
 from fsl_wfrm.runtime.atomic import replacing, require_writable

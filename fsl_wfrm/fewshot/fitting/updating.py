@@ -6,7 +6,7 @@ from pathlib import PurePath
 from typing import Any
 
 from fsl_wfrm.errors import InputError
-from fsl_wfrm.fewshot.supportset import SupportSet
+from fsl_wfrm.fewshot.fitting.support import SupportSet
 from fsl_wfrm.images.decoding import UnreadableImage
 from fsl_wfrm.images.labelled import quoted
 from fsl_wfrm.images.options import Decoding

@@ -18,11 +18,11 @@ from fsl_wfrm.backbones.plainvit import build_vit
 from fsl_wfrm.episodes import Episode, Store
 from fsl_wfrm.errors import DivergenceError
 from fsl_wfrm.fewshot.chunks import Chunking
-from fsl_wfrm.fewshot.instant import Instant
-from fsl_wfrm.fewshot.metarecipes import MetaRecipe
-from fsl_wfrm.fewshot.metasources import HeldOut
-from fsl_wfrm.fewshot.methods import Method
-from fsl_wfrm.fewshot.scoring import Scorer, Task
+from fsl_wfrm.fewshot.evaluation.episodes import Scorer, Task
+from fsl_wfrm.fewshot.metatraining.recipes import MetaRecipe
+from fsl_wfrm.fewshot.metatraining.sources import HeldOut
+from fsl_wfrm.fewshot.methods.instant import Instant
+from fsl_wfrm.fewshot.methods.method import Method
 from fsl_wfrm.model.readout import cosine_logits
 from fsl_wfrm.runtime.devices import upload
 from fsl_wfrm.runtime.progress import Meter, ignore_progress

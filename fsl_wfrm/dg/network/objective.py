@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fsl_wfrm.dg.batches import Batch
-from fsl_wfrm.dg.network import Network
+from fsl_wfrm.dg.domains.batches import Batch
+from fsl_wfrm.dg.network.network import Network
 from fsl_wfrm.risk import Perturbation
 
 Change = Callable[[Tensor], Tensor]

@@ -6,8 +6,8 @@ from itertools import product
 from typing import Any
 
 from fsl_wfrm.errors import InputError, require_between, require_choice
-from fsl_wfrm.fewshot import paper
-from fsl_wfrm.fewshot.methods import METHODS, ON_SEEN_DATA, SEEN_DATASETS, Method
+from fsl_wfrm.fewshot.methods import paper
+from fsl_wfrm.fewshot.methods.method import METHODS, ON_SEEN_DATA, SEEN_DATASETS, Method
 from fsl_wfrm.results.names import join_name, split_name
 from fsl_wfrm.risk import PERTURBATIONS, WFRM, with_strength
 from fsl_wfrm.runtime.arguments import as_list

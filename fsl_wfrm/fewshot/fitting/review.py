@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fsl_wfrm.fewshot.supportset import SupportSet
+from fsl_wfrm.fewshot.fitting.support import SupportSet
 from fsl_wfrm.model.model import Label
 from fsl_wfrm.results.statistics import wilson_interval
 

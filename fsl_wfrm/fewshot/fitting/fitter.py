@@ -14,16 +14,16 @@ from fsl_wfrm.backbones.adaptation import UNADAPTED
 from fsl_wfrm.backbones.backbone import MAX_IMAGE_SIZE
 from fsl_wfrm.backbones.compiled import COMPILE_CHOICES, wants_compiling
 from fsl_wfrm.errors import InputError, require_choice, require_integer
-from fsl_wfrm.fewshot import auto
-from fsl_wfrm.fewshot.choosing import choose_method
 from fsl_wfrm.fewshot.finetune import Fitted, fine_tune
-from fsl_wfrm.fewshot.folds import cross_validate, deal_folds
+from fsl_wfrm.fewshot.fitting import auto
+from fsl_wfrm.fewshot.fitting.folds import cross_validate, deal_folds
+from fsl_wfrm.fewshot.fitting.review import Estimate, review
+from fsl_wfrm.fewshot.fitting.support import SupportSet
+from fsl_wfrm.fewshot.fitting.updating import keep
 from fsl_wfrm.fewshot.frozen import FrozenPass
-from fsl_wfrm.fewshot.instant import Instant, Solution, require_room_to_solve
-from fsl_wfrm.fewshot.methods import METHODS, Method, require_runnable
-from fsl_wfrm.fewshot.review import Estimate, review
-from fsl_wfrm.fewshot.supportset import SupportSet
-from fsl_wfrm.fewshot.updating import keep
+from fsl_wfrm.fewshot.methods.choosing import choose_method
+from fsl_wfrm.fewshot.methods.instant import Instant, Solution, require_room_to_solve
+from fsl_wfrm.fewshot.methods.method import METHODS, Method, require_runnable
 from fsl_wfrm.model.calibration import Calibration, HeldOut, class_directions, left_out_nearness
 from fsl_wfrm.model.model import Model, image_digest
 from fsl_wfrm.results.names import SETTINGS

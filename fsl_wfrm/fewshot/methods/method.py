@@ -12,12 +12,18 @@ from fsl_wfrm.adapters.tsa import TSA
 from fsl_wfrm.adapters.weights import AllWeights, LayerNorms
 from fsl_wfrm.backbones import Encoder
 from fsl_wfrm.errors import InputError
-from fsl_wfrm.fewshot.blend import Blend
-from fsl_wfrm.fewshot.deta import DETA, Regions
-from fsl_wfrm.fewshot.heads import EuclideanPrototypes, Head, Linear, Prototypes, ProxyAnchor
-from fsl_wfrm.fewshot.instant import Instant
-from fsl_wfrm.fewshot.schedule import Schedule
-from fsl_wfrm.fewshot.views import Views
+from fsl_wfrm.fewshot.methods.blend import Blend
+from fsl_wfrm.fewshot.methods.deta import DETA, Regions
+from fsl_wfrm.fewshot.methods.heads import (
+    EuclideanPrototypes,
+    Head,
+    Linear,
+    Prototypes,
+    ProxyAnchor,
+)
+from fsl_wfrm.fewshot.methods.instant import Instant
+from fsl_wfrm.fewshot.methods.schedule import Schedule
+from fsl_wfrm.fewshot.methods.views import Views
 from fsl_wfrm.risk import FGSM, WFRM, Perturbation, RelativeWFRM
 from fsl_wfrm.runtime.arguments import as_json
 

@@ -7,8 +7,8 @@ from html import escape
 
 from PIL import Image
 
-from fsl_wfrm.dg.inversion import Inverted, Reconstruction
 from fsl_wfrm.images.pixels import Pixels
+from fsl_wfrm.inspection.inversion import Inverted, Reconstruction
 from fsl_wfrm.report.tables import Table
 
 _HEAD = """<!doctype html>

@@ -15,11 +15,11 @@ from fsl_wfrm.adapters.weights import AllWeights
 from fsl_wfrm.backbones.encoder import Encoder
 from fsl_wfrm.episodes import Episode, Store
 from fsl_wfrm.errors import DivergenceError
+from fsl_wfrm.fewshot.evaluation.noise import mislabel
 from fsl_wfrm.fewshot.finetune import Fitted, fine_tune
 from fsl_wfrm.fewshot.frozen import FrozenPass
-from fsl_wfrm.fewshot.instant import Instant
-from fsl_wfrm.fewshot.methods import Method
-from fsl_wfrm.fewshot.noise import mislabel
+from fsl_wfrm.fewshot.methods.instant import Instant
+from fsl_wfrm.fewshot.methods.method import Method
 from fsl_wfrm.images.decoding import paper_pixels, squash
 from fsl_wfrm.results.features import NAMED_CLASSES, principal_components
 from fsl_wfrm.results.log import Score

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsl_wfrm.errors import require_between, require_integer
-from fsl_wfrm.fewshot.heads import HeadState
-from fsl_wfrm.fewshot.views import GEOMETRY, Views
+from fsl_wfrm.fewshot.methods.heads import HeadState
+from fsl_wfrm.fewshot.methods.views import GEOMETRY, Views
 from fsl_wfrm.model.readout import CosineReadout, Readout
 
 _SIDES = (84 / 224, 128 / 224)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fsl_wfrm.adapters.ett import ETT
 from fsl_wfrm.backbones.backbone import Backbone
-from fsl_wfrm.fewshot.methods import Method
+from fsl_wfrm.fewshot.methods.method import Method
 from fsl_wfrm.report.published import DATASETS
 
 logger = logging.getLogger(__name__)

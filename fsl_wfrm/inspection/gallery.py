@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from fsl_wfrm.images.pixels import Pixels
-from fsl_wfrm.model.explain import heat_map
+from fsl_wfrm.inspection.explain import heat_map
 from fsl_wfrm.model.model import Label, Predictor
 from fsl_wfrm.model.predict import Prediction
 from fsl_wfrm.runtime.atomic import replacing

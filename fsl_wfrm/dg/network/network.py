@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fsl_wfrm.dg.batches import Batch
-from fsl_wfrm.dg.extractor import Features
-from fsl_wfrm.dg.frozen import Encoded
+from fsl_wfrm.dg.domains.batches import Batch
+from fsl_wfrm.dg.network.extractor import Features
+from fsl_wfrm.dg.network.frozen import Encoded
 from fsl_wfrm.errors import InputError
 from fsl_wfrm.runtime.devices import own_random_stream
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from fsl_wfrm.model.gallery import Gallery, card, data_url, write_page
+from fsl_wfrm.inspection.gallery import Gallery, card, data_url, write_page
 from fsl_wfrm.model.scorecard import BINS, Scorecard
 from fsl_wfrm.report.charts import as_svg
 from fsl_wfrm.report.page import html_table

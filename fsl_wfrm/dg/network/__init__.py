@@ -1,0 +1,1 @@
+"""The network that domain generalisation trains, and its loss."""

@@ -1,0 +1,1 @@
+"""From a user's support set to a model."""

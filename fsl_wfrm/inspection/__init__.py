@@ -1,0 +1,1 @@
+"""Looking at a model: heat maps, inversion, suggestions and listings."""
