@@ -4,7 +4,7 @@ import inspect
 import math
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from numbers import Integral, Real
 from traceback import walk_tb
@@ -98,6 +98,14 @@ def require_between(flag: str, value: object, low: float, high: float = math.inf
     _require_at_most(flag, value, MAX_NUMBER)
 
 
+def require_share(share: object) -> None:
+    if share is not None and not (isinstance(share, Real) and 0 < float(share) < 1):
+        raise InputError(
+            f"--reject takes the share of known images to turn away, above 0 and below 1, such as "
+            f"0.05: not {share!r}."
+        )
+
+
 def _require_at_most(flag: str, value: Real, maximum: float) -> None:
     if not value <= maximum:
         raise InputError(f"{flag} must be at most {maximum}, not {value}.")
@@ -112,6 +120,10 @@ def require_format(path: object, version: object, newest: int) -> None:
             f"{path} has format version {version}, but this release reads up to version "
             f"{newest}. Upgrade fsl-wfrm."
         )
+
+
+def quoted(names: Iterable[object]) -> str:
+    return ", ".join(f'"{name}"' for name in names)
 
 
 def first_line(error: BaseException) -> str:

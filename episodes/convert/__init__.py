@@ -19,9 +19,9 @@ from fsl_wfrm.episodes.convert.specs import Specs
 from fsl_wfrm.episodes.opening import ARRAY_SUFFIXES
 from fsl_wfrm.episodes.spec import split_name
 from fsl_wfrm.episodes.store import Store
-from fsl_wfrm.errors import InputError, require_choice
+from fsl_wfrm.errors import InputError, quoted, require_choice
 from fsl_wfrm.images.folders import open_folder
-from fsl_wfrm.images.labelled import is_list, quoted
+from fsl_wfrm.images.labelled import is_list
 from fsl_wfrm.images.options import Decoding
 from fsl_wfrm.runtime.atomic import require_writable
 from fsl_wfrm.runtime.progress import OnProgress, ignore_progress

@@ -28,12 +28,13 @@ from fsl_wfrm.errors import (
     DivergenceError,
     InputError,
     explaining_memory,
+    quoted,
     require_between,
     require_choice,
     require_integer,
 )
 from fsl_wfrm.images.decoding import UnreadableImage
-from fsl_wfrm.images.labelled import quoted, report_unreadable, require_two_classes
+from fsl_wfrm.images.labelled import report_unreadable, require_two_classes
 from fsl_wfrm.images.options import Decoding
 from fsl_wfrm.model.model import Predictor
 from fsl_wfrm.results import load_run

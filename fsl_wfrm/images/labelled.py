@@ -2,15 +2,17 @@
 
 import logging
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from fsl_wfrm.errors import InputError
+from fsl_wfrm.errors import InputError, quoted
 from fsl_wfrm.images.decoding import UnreadableImage
 from fsl_wfrm.images.folders import File, Folder, open_folder
 from fsl_wfrm.images.lists import LIST_SUFFIXES, read_list
 
 logger = logging.getLogger(__name__)
+
+Label = str | int | float | bool
 
 SPLITS = ("train", "val", "test")
 
@@ -164,7 +166,3 @@ def report_unreadable(errors: Sequence[UnreadableImage], *, skip: bool) -> None:
             "Fix or remove them, or on the command line go on with --skip-unreadable."
         )
     logger.warning("Skipping %d unreadable image(s):%s", len(errors), listing)
-
-
-def quoted(names: Iterable[object]) -> str:
-    return ", ".join(f'"{name}"' for name in names)

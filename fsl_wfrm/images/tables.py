@@ -5,9 +5,8 @@ import re
 from itertools import takewhile
 from pathlib import Path
 
-from fsl_wfrm.errors import InputError
+from fsl_wfrm.errors import InputError, quoted
 from fsl_wfrm.images.folders import File, composed
-from fsl_wfrm.images.labelled import quoted
 from fsl_wfrm.images.lists import DELIMITERS, Line, first_rows, list_text, plain, split_rows
 
 logger = logging.getLogger(__name__)

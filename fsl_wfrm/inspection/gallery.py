@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from PIL import Image
 
+from fsl_wfrm.images.labelled import Label
 from fsl_wfrm.images.pixels import Pixels
 from fsl_wfrm.inspection.explain import heat_map
-from fsl_wfrm.model.model import Label, Predictor
+from fsl_wfrm.model.model import Predictor
 from fsl_wfrm.model.predict import Prediction
 from fsl_wfrm.runtime.atomic import replacing
 from fsl_wfrm.runtime.progress import Meter, OnProgress, ignore_progress

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from fsl_wfrm.model.model import Label
+from fsl_wfrm.images.labelled import Label
 from fsl_wfrm.model.predict import Prediction
 from fsl_wfrm.report.tables import csv_line, printable
 

@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 
 from fsl_wfrm.errors import InputError
 from fsl_wfrm.images.folders import File
-from fsl_wfrm.model.model import Label
+from fsl_wfrm.images.labelled import Label
 from fsl_wfrm.runtime.atomic import require_writable
 
 REJECTED = "none of these"

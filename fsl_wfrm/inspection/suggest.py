@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fsl_wfrm.model.model import image_digest
+from fsl_wfrm.images.likeness import image_digest
 from fsl_wfrm.model.predict import Prediction
 
 _MOST_COMPARED = 4000

@@ -2,14 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from numbers import Real
 from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-from fsl_wfrm.errors import InputError
 
 # Chosen on the tuning sets of docs/trust.md.
 _LOGIT_SHARE = 0.4
@@ -99,11 +96,3 @@ def left_out_nearness(embeddings: Tensor, labels: Tensor, identities: Tensor) ->
     rest = F.normalize(sums[labels] - sizes[group, None] * unit, eps=1e-3)
     cosines = unit @ F.normalize(sums).T
     return cosines.scatter(1, labels[:, None], (unit * rest).sum(1, True)).amax(dim=1)
-
-
-def require_share(share: object) -> None:
-    if share is not None and not (isinstance(share, Real) and 0 < float(share) < 1):
-        raise InputError(
-            f"--reject takes the share of known images to turn away, above 0 and below 1, such as "
-            f"0.05: not {share!r}."
-        )

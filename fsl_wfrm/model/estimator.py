@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from fsl_wfrm.errors import InputError, first_line
 from fsl_wfrm.images.datasets import images_of, labelled_images, read_labelled
+from fsl_wfrm.images.labelled import Label
 from fsl_wfrm.model.export import export_onnx
-from fsl_wfrm.model.model import Label, Model, Predictor
+from fsl_wfrm.model.model import Model, Predictor
 from fsl_wfrm.model.predict import Floats, Prediction, predict_all
 from fsl_wfrm.model.scorecard import Scorecard, class_indices
 from fsl_wfrm.runtime.arguments import StrPath

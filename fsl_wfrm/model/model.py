@@ -1,6 +1,5 @@
 """The one fitted model, whether `fit` or `dg` made it, and its forward pass."""
 
-import hashlib
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,14 +9,12 @@ from torch import Tensor
 from fsl_wfrm.backbones import Backbone, make_encoder
 from fsl_wfrm.backbones.adaptation import Adaptation, fold
 from fsl_wfrm.backbones.taps import Tap, tapped
-from fsl_wfrm.errors import DivergenceError, InputError
+from fsl_wfrm.errors import DivergenceError, InputError, require_share
+from fsl_wfrm.images.labelled import Label
 from fsl_wfrm.images.options import AS_SAVED, Decoding
-from fsl_wfrm.images.pixels import Pixels
-from fsl_wfrm.model.calibration import Calibration, require_share
+from fsl_wfrm.model.calibration import Calibration
 from fsl_wfrm.model.readout import Readout
 from fsl_wfrm.runtime.devices import own_modes
-
-Label = str | int | float | bool
 
 
 @dataclass(frozen=True)
@@ -95,11 +92,6 @@ class Model:
                 f"{'Calibrate' if self.is_from_dg else refit} it on other labelled images with "
                 "`score --calibrate-into`."
             )
-
-
-def image_digest(pixels: Pixels) -> str:
-    """Enough to recognise the very same pixels, and too little to recover any."""
-    return hashlib.sha256(pixels.tobytes()).hexdigest()[:16]
 
 
 class Predictor(torch.nn.Module):

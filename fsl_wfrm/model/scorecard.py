@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fsl_wfrm.errors import InputError
-from fsl_wfrm.images.labelled import quoted
+from fsl_wfrm.errors import InputError, quoted
+from fsl_wfrm.images.labelled import Label
+from fsl_wfrm.images.likeness import image_digest
 from fsl_wfrm.model.calibration import Calibration, HeldOut, class_directions, left_out_nearness
-from fsl_wfrm.model.model import Label, Model, image_digest
+from fsl_wfrm.model.model import Model
 from fsl_wfrm.model.predict import Floats, Prediction
 from fsl_wfrm.report.tables import Table, csv_line, figure
 from fsl_wfrm.results.statistics import wilson_interval

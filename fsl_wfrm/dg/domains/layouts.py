@@ -16,9 +16,9 @@ from fsl_wfrm.dg.domains.rotated import dealt_digits, has_mnist, shared_digits
 from fsl_wfrm.dg.domains.splitlists import find_lists
 from fsl_wfrm.dg.domains.trees import read_domain, read_tree
 from fsl_wfrm.episodes.store import Store, is_hdf5
-from fsl_wfrm.errors import InputError
+from fsl_wfrm.errors import InputError, quoted
 from fsl_wfrm.images.folders import File, Folder, composed, open_folder
-from fsl_wfrm.images.labelled import is_list, listed_classes, quoted, unwrap
+from fsl_wfrm.images.labelled import is_list, listed_classes, unwrap
 
 logger = logging.getLogger(__name__)
 

@@ -4,15 +4,9 @@ import logging
 
 from fsl_wfrm.dg.domains.domain import Domain
 from fsl_wfrm.dg.domains.splitlists import find_lists, with_lists
-from fsl_wfrm.errors import InputError
+from fsl_wfrm.errors import InputError, quoted
 from fsl_wfrm.images.folders import Folder
-from fsl_wfrm.images.labelled import (
-    SPLIT_FOLDERS,
-    class_folders,
-    quoted,
-    unwrap,
-    warn_of_loose_images,
-)
+from fsl_wfrm.images.labelled import SPLIT_FOLDERS, class_folders, unwrap, warn_of_loose_images
 
 logger = logging.getLogger(__name__)
 

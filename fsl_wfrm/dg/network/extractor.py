@@ -13,7 +13,8 @@ from fsl_wfrm.backbones import Backbone, Encoder, make_encoder
 from fsl_wfrm.backbones.adaptation import UNADAPTED, Adaptation
 from fsl_wfrm.backbones.checkpoints import hash_weights
 from fsl_wfrm.backbones.modules import build_module, explaining_size, pooled, run
-from fsl_wfrm.model.model import Label, Model
+from fsl_wfrm.images.labelled import Label
+from fsl_wfrm.model.model import Model
 from fsl_wfrm.model.readout import Readout
 from fsl_wfrm.runtime.devices import upload
 from fsl_wfrm.runtime.scaling import with_loss_scaling

@@ -9,7 +9,7 @@ from typing import Any, Self
 from sklearn.base import BaseEstimator, ClassifierMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from fsl_wfrm.errors import InputError
+from fsl_wfrm.errors import InputError, require_share
 from fsl_wfrm.fewshot.fitting.fitter import FitSettings, Fitter
 from fsl_wfrm.fewshot.fitting.support import SupportSet
 from fsl_wfrm.fewshot.fitting.updating import (
@@ -19,12 +19,12 @@ from fsl_wfrm.fewshot.fitting.updating import (
     updated_support,
 )
 from fsl_wfrm.fewshot.methods.method import Method
+from fsl_wfrm.images.labelled import Label
 from fsl_wfrm.images.options import Decoding
 from fsl_wfrm.images.pixels import read_pixels
-from fsl_wfrm.model.calibration import require_share
 from fsl_wfrm.model.estimator import Estimator, as_labels, images_and_labels
 from fsl_wfrm.model.file import ModelFile, save_model
-from fsl_wfrm.model.model import Label, Model, Predictor
+from fsl_wfrm.model.model import Model, Predictor
 from fsl_wfrm.runtime.arguments import StrPath
 from fsl_wfrm.runtime.devices import choose_device
 

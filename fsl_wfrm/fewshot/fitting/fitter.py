@@ -24,8 +24,9 @@ from fsl_wfrm.fewshot.frozen import FrozenPass
 from fsl_wfrm.fewshot.methods.choosing import choose_method
 from fsl_wfrm.fewshot.methods.instant import Instant, Solution, require_room_to_solve
 from fsl_wfrm.fewshot.methods.method import METHODS, Method, require_runnable
+from fsl_wfrm.images.likeness import image_digest
 from fsl_wfrm.model.calibration import Calibration, HeldOut, class_directions, left_out_nearness
-from fsl_wfrm.model.model import Model, image_digest
+from fsl_wfrm.model.model import Model
 from fsl_wfrm.results.names import SETTINGS
 from fsl_wfrm.runtime.arguments import as_json
 from fsl_wfrm.runtime.devices import PRECISIONS, choose_device, choose_precision, own_modes

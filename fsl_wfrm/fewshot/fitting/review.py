@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fsl_wfrm.fewshot.fitting.support import SupportSet
-from fsl_wfrm.model.model import Label
+from fsl_wfrm.images.labelled import Label
 from fsl_wfrm.results.statistics import wilson_interval
 
 _NEIGHBOURS = 2

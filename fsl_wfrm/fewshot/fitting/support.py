@@ -13,6 +13,7 @@ from torch import Tensor
 from fsl_wfrm.errors import InputError, explaining_memory
 from fsl_wfrm.images.decoding import UnreadableImage
 from fsl_wfrm.images.labelled import (
+    Label,
     read_support,
     refuse_empty_classes,
     report_unreadable,
@@ -20,7 +21,6 @@ from fsl_wfrm.images.labelled import (
 )
 from fsl_wfrm.images.options import AS_SAVED, Decoding
 from fsl_wfrm.images.pixels import Pixels, read_pixels
-from fsl_wfrm.model.model import Label
 from fsl_wfrm.runtime.memory import spare_bytes
 from fsl_wfrm.runtime.progress import OnProgress, Progress, ignore_progress
 

@@ -5,13 +5,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from fsl_wfrm.errors import InputError
+from fsl_wfrm.errors import InputError, quoted
 from fsl_wfrm.fewshot.fitting.support import SupportSet
 from fsl_wfrm.images.decoding import UnreadableImage
-from fsl_wfrm.images.labelled import quoted
+from fsl_wfrm.images.labelled import Label
+from fsl_wfrm.images.likeness import image_digest
 from fsl_wfrm.images.options import Decoding
 from fsl_wfrm.images.pixels import Decoded, read_pixels
-from fsl_wfrm.model.model import KeptImages, Label, Model, image_digest
+from fsl_wfrm.model.model import KeptImages, Model
 
 logger = logging.getLogger(__name__)
 
