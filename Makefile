@@ -45,7 +45,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --editable '.[onnx]'
+	$(BIN)/pip install --editable '.[onnx,web]'
 	touch $@
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/pip

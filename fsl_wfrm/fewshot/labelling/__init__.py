@@ -1,0 +1,1 @@
+"""From unlabelled images to labels and a model."""
