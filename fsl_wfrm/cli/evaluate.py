@@ -2,14 +2,16 @@
 
 import logging
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from fsl_wfrm.cli import options
+from fsl_wfrm.cli.expand import takes
 from fsl_wfrm.cli.terminal import show_progress
 from fsl_wfrm.errors import InputError
 from fsl_wfrm.report.render import render
+from fsl_wfrm.settings import BACKBONE, BACKBONES, Hardware, Sampling
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +30,7 @@ def _refuse_models(stores: list[Path]) -> list[Path]:
     return stores
 
 
+@takes(Sampling, Hardware)
 def evaluate(
     stores: Annotated[
         list[Path], Argument(help="Stores, class folders, zips or lists.", callback=_refuse_models)
@@ -38,24 +41,15 @@ def evaluate(
     ] = "protonet,ett,fgsm-f,wfrm",
     episodes: options.Episodes = 600,
     paper: options.Paper = False,
-    split: options.Split = "test",
-    protocol: options.Protocol = "standard",
-    way: options.Way = None,
-    shot: options.Shot = None,
-    query: options.Query = None,
-    flat: options.Flat = False,
-    image_sampling: options.ImageSampling = None,
-    disjoint: options.Disjoint = False,
     label_noise: Annotated[
         float, Option(metavar="SHARE", help="Give this share of each support set wrong labels.")
     ] = 0.0,
-    seed: options.Seed = 0,
     shard: Annotated[
         str | None, Option(metavar="I/N", help="Do only every Nth episode, starting from I.")
     ] = None,
     backbone: Annotated[
         str | None,
-        Option(help=f"{options.BACKBONES} [default: dinov2-small; dino-vits16 with --paper]"),
+        Option(help=f"{BACKBONES} [default: {BACKBONE}; dino-vits16 with --paper]"),
     ] = None,
     seen: Annotated[
         str | None,
@@ -70,14 +64,11 @@ def evaluate(
     lr: options.RateList = None,
     rho: options.RhoList = None,
     alpha: options.AlphaList = None,
-    device: options.Device = "auto",
-    precision: options.Precision = "auto",
-    compile: options.Compile = "auto",
-    max_memory: options.MaxMemory = None,
     config: options.Config = None,
+    **flags: Any,
 ) -> None:
     """Score methods on the same episodes, and print accuracies with 95% intervals."""
-    flags = {name: value for name, value in locals().items() if name != "config"}
+    flags |= {name: value for name, value in locals().items() if name not in ("config", "flags")}
     from fsl_wfrm.fewshot.evaluation.evaluate import evaluate
     from fsl_wfrm.runtime.shards import Shard
 

@@ -2,17 +2,20 @@
 
 import logging
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from fsl_wfrm.cli import options
+from fsl_wfrm.cli.expand import takes
 from fsl_wfrm.cli.terminal import show_progress
 from fsl_wfrm.report.tables import aligned
+from fsl_wfrm.settings import BACKBONE, Hardware, Sampling
 
 logger = logging.getLogger(__name__)
 
 
+@takes(Sampling, Hardware, without=("split", "image_sampling", "disjoint"))
 def metatrain(
     store: Annotated[
         list[Path], Argument(help="Stores, folders or zips with train and val splits.")
@@ -28,25 +31,16 @@ def metatrain(
     ] = None,
     validate_every: Annotated[int, Option(help="Episodes between validations.")] = 200,
     validation_episodes: Annotated[int, Option(help="Validation episodes of each store.")] = 100,
-    protocol: options.Protocol = "standard",
-    way: options.Way = None,
-    shot: options.Shot = None,
-    query: options.Query = None,
-    flat: options.Flat = False,
-    seed: options.Seed = 0,
-    backbone: options.Backbone = "dinov2-small",
+    backbone: options.Backbone = BACKBONE,
     image_size: options.ImageSize = 224,
-    device: options.Device = "auto",
-    precision: options.Precision = "auto",
-    compile: options.Compile = "auto",
-    max_memory: options.MaxMemory = None,
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace a training that had other settings.")
     ] = False,
     config: options.Config = None,
+    **flags: Any,
 ) -> None:
     """Train a backbone on episodes, as a ProtoNet. Run it again to resume."""
-    flags = {name: value for name, value in locals().items() if name != "config"}
+    flags |= {name: value for name, value in locals().items() if name not in ("config", "flags")}
     from fsl_wfrm.fewshot.metatraining.metatrain import metatrain
 
     with show_progress() as progress:

@@ -1,4 +1,4 @@
-"""Flags that several commands share."""
+"""Single flags that several commands share. Groups of them are in `settings.py`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,6 +6,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from fsl_wfrm.cli.config import apply_config
+from fsl_wfrm.cli.expand import option
+from fsl_wfrm.settings import Hardware, Pretrained, Sampling
 
 Config = Annotated[
     Path | None,
@@ -18,21 +20,9 @@ Config = Annotated[
 ]
 
 Episodes = Annotated[int, Option(help="Episodes per dataset.")]
-Split = Annotated[str, Option(help="train, val or test.")]
-Protocol = Annotated[str, Option(help="standard, varying-way-5-shot or 5-way-1-shot.")]
-ImageSampling = Annotated[
-    str | None, Option(help="uniform, or the official buffer. [default: uniform, except --paper]")
-]
-Disjoint = Annotated[bool, Option(help="Draw episodes that share no image, while images last.")]
 Paper = Annotated[bool, Option(help="The paper's backbone, pixels, image sampling and rates.")]
-Way = Annotated[int | None, Option(help="Classes per episode. [default: Meta-Dataset's rule]")]
-Shot = Annotated[int | None, Option(help="Support images per class. [default: likewise]")]
-Query = Annotated[int | None, Option(help="Query images per class. [default: up to 10]")]
-Flat = Annotated[bool, Option(help="Ignore the hierarchy of classes, such as alphabets.")]
-Seed = Annotated[int, Option(help="Fixes everything that is drawn at random.")]
-
-BACKBONES = "dinov2-small, dino-vits16, a timm model, a Hugging Face repository, or a local path."
-Backbone = Annotated[str, Option(help=BACKBONES)]
+Seed = Annotated[int, option(Sampling, "seed")]
+Backbone = Annotated[str, option(Pretrained, "backbone")]
 ImageSize = Annotated[int, Option(help="Pixels a side; a multiple of the patch size.")]
 METHODS = (
     "protonet, protonet-euclidean, instant, ett, fgsm-f, wfrm, wfrm-plus, dipa, ln-tune, lora, "
@@ -55,15 +45,10 @@ RateList = Annotated[str | None, Option(metavar="X,...", help=_RATE.format(_SWEE
 RhoList = Annotated[str | None, Option(metavar="X,...", help=_RHO.format(_SWEEP))]
 AlphaList = Annotated[str | None, Option(metavar="X,...", help=_ALPHA.format(_SWEEP))]
 
-Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
-Precision = Annotated[str, Option(help="auto, fp32, bf16 or fp16. auto follows the hardware.")]
-Compile = Annotated[
-    str, Option(help="auto, on or off. auto compiles the ViT's block for long jobs on a GPU.")
-]
-MaxMemory = Annotated[
-    str | None,
-    Option(metavar="SIZE", help="Stay under a size such as 4GB. [default: what is free]"),
-]
+Device = Annotated[str, option(Hardware, "device")]
+Precision = Annotated[str, option(Hardware, "precision")]
+Compile = Annotated[str, option(Hardware, "compile")]
+MaxMemory = Annotated[str | None, option(Hardware, "max_memory")]
 SkipUnreadable = Annotated[
     bool, Option("--skip-unreadable", help="Go on without the images that cannot be read.")
 ]
