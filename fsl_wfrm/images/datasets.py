@@ -1,12 +1,12 @@
 """What Python callers hold their images in: folders, torch's datasets and loaders, or arrays."""
 
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
 
 from fsl_wfrm.errors import InputError
 from fsl_wfrm.images.folders import File, find_images
@@ -16,7 +16,7 @@ from fsl_wfrm.images.pixels import as_images
 
 def images_of(source: Any) -> Iterable[Any]:
     """The images alone, even if `source` has labels too."""
-    if isinstance(source, Dataset | DataLoader):
+    if _is_torch(source, "Dataset", "DataLoader"):
         return (image for image, _ in _samples(source))
     if isinstance(source, str | os.PathLike) and Path(source).exists():
         return required_images(Path(source))
@@ -41,7 +41,7 @@ def labelled_images(source: Any, labels: list[Any]) -> Iterator[Any]:
 
     There is only one pass, since a loader may shuffle.
     """
-    if not isinstance(source, Dataset | DataLoader):
+    if not _is_torch(source, "Dataset", "DataLoader"):
         raise InputError(
             "Give labels too, or a Dataset or DataLoader that has them, or the path of class "
             "folders, a zip or a list."
@@ -58,13 +58,13 @@ def labelled_images(source: Any, labels: list[Any]) -> Iterator[Any]:
 def _samples(source: Any) -> Iterator[tuple[Any, Any]]:
     image: Any
     items = source
-    if not isinstance(source, IterableDataset | DataLoader):
+    if not _is_torch(source, "IterableDataset", "DataLoader"):
         items = (source[index] for index in range(len(source)))
     for item in items:
         if isinstance(item, Mapping):
             raise InputError("The dataset gives dictionaries. Have it give (image, label) pairs.")
         image, label, *_ = [*item, None] if isinstance(item, tuple | list) else [item, None]
-        if isinstance(source, DataLoader) and source.batch_sampler is not None:
+        if _is_torch(source, "DataLoader") and source.batch_sampler is not None:
             _require_columns(image, label)
             yield from zip(image, [None] * len(image) if label is None else label, strict=True)
         else:
@@ -83,9 +83,9 @@ def _require_columns(images: Any, labels: Any) -> None:
 
 def _class_names(source: Any) -> dict[int, Any]:
     """As torchvision's datasets have them, unless a transform gives the labels another meaning."""
-    if isinstance(source, DataLoader | Subset):
+    if _is_torch(source, "DataLoader", "Subset"):
         return _class_names(source.dataset)
-    if isinstance(source, ConcatDataset):
+    if _is_torch(source, "ConcatDataset"):
         first, *others = map(_class_names, source.datasets)
         if any(names != first for names in others):
             raise InputError("The joined datasets number their classes differently. Join lists.")
@@ -97,3 +97,9 @@ def _class_names(source: Any) -> dict[int, Any]:
     if isinstance(names, list | tuple | np.ndarray) and all(isinstance(n, str) for n in names):
         return dict(enumerate(names))
     return {}
+
+
+def _is_torch(source: object, *kinds: str) -> bool:
+    """Whoever holds one of torch's objects has imported torch, so this module need not."""
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and isinstance(source, tuple(getattr(data, kind) for kind in kinds))

@@ -2,17 +2,18 @@
 
 import logging
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from fsl_wfrm.errors import InputError, quoted
 from fsl_wfrm.images.decoding import UnreadableImage
 from fsl_wfrm.images.folders import File, Folder, open_folder
 from fsl_wfrm.images.lists import LIST_SUFFIXES, read_list
+from fsl_wfrm.images.names import Label as Label
+from fsl_wfrm.images.names import one_spelling
 
 logger = logging.getLogger(__name__)
-
-Label = str | int | float | bool
 
 SPLITS = ("train", "val", "test")
 
@@ -24,6 +25,58 @@ _SPLIT_LIKE = re.compile(
     r"(?i)(\w+[_-])?(train|test|val|valid|validation|unlabell?ed|pred)(ing)?"
     r"[\W_]?(set|data|images|dataset|stg)?[\W_]?\d*"
 )
+
+
+class Labelled(NamedTuple):
+    """Three lists of one length, sorted by label."""
+
+    files: list[File]
+    labels: list[str]
+    groups: list[str | None]
+    """The group that the user gave each image. One name is one group, whatever the classes."""
+
+
+def read_labelled(
+    path: Path,
+    *,
+    columns: str | Sequence[str | int] | None = None,
+    known: Iterable[Label] = (),
+    folder_groups: bool = False,
+) -> Labelled:
+    """Class folders, a zip of them, or a list. One class is enough.
+
+    `columns` are a list's paths and labels, by name or by number from 1. Labels that stand for
+    `known` classes are spelled as those are. With `folder_groups`, the folders directly inside the
+    class folders are groups, and an image outside them has none.
+    """
+    names = [str(label) for label in known]
+    if is_list(path):
+        if folder_groups:
+            raise InputError(f'{path} is a list, so give its groups in a column called "group".')
+        listed = sorted(read_list(path), key=lambda entry: entry[0].name)
+        entries: list[tuple[File, str, str | None]] = [(*entry, None) for entry in listed]
+    elif columns is not None:
+        raise InputError(f"--columns is for a list, and {path} is not one. Leave it out.")
+    else:
+        entries = list(_in_folders(open_folder(path), names, folder_groups))
+    labels = one_spelling([label for _, label, _ in entries], names)
+    order = sorted(range(len(entries)), key=labels.__getitem__)
+    return Labelled([entries[i][0] for i in order], sorted(labels), [entries[i][2] for i in order])
+
+
+def _in_folders(
+    root: Folder, known: Collection[str], folder_groups: bool
+) -> Iterator[tuple[File, str, str | None]]:
+    root = unwrap(root, known)
+    if splits := split_folders(root):
+        raise InputError(
+            f"{root.name} holds the splits {quoted(splits)}, not classes. Give the folder of the "
+            "one to learn from."
+        )
+    for label, folder in class_folders(root).items():
+        yield from ((file, label, None) for file in folder.own_images())
+        for name, inner in folder.folders().items():
+            yield from ((file, label, name if folder_groups else None) for file in inner.images())
 
 
 def read_support(

@@ -1,7 +1,7 @@
 """What a user may state about how their files become pictures. It imports no image library."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 from fsl_wfrm.errors import InputError
@@ -17,9 +17,13 @@ class Decoding:
     """Whether to read a file that is cut short as far as it goes."""
     first_page: bool = False
     """Whether bands kept on pages of their own may go unchosen, as formats 1 to 4 allow."""
+    always_on_white: bool = False
+    """Whether whatever is tagged as alpha goes on white, as in formats 1 to 5."""
+    integer_white: int | None = None
+    """White in signed and 32-bit integers, which imply none. If None, each image has its own."""
 
     @classmethod
-    def of(cls, pixel_range: Any = None, bands: Any = None, *, truncated: bool = False) -> Self:
+    def of(cls, pixel_range: Any = None, bands: Any = None, **others: Any) -> Self:
         """From flags such as "0,1023" and "4,3,2", or from sequences of numbers."""
         ends = chosen = None
         if pixel_range is not None:
@@ -38,12 +42,16 @@ class Decoding:
                     f"not {bands!r}."
                 )
             chosen = tuple(map(int, numbers))
-        return cls(ends, chosen, truncated)
+        return cls(ends, chosen, **others)
+
+    def stored(self) -> dict[str, Any]:
+        """For a stored file's JSON, as the keywords of `of`. Defaults are left out."""
+        return {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items() if v}
 
     def stated(self) -> dict[str, Any]:
-        """For a stored file's JSON, as the keywords of `of`. Empty if nothing is stated."""
-        values = {"pixel_range": self.pixel_range, "bands": self.bands, "truncated": self.truncated}
-        return {k: list(v) if isinstance(v, tuple) else v for k, v in values.items() if v}
+        """The part of `stored` that flags set."""
+        flags = ("pixel_range", "bands", "truncated")
+        return {name: value for name, value in self.stored().items() if name in flags}
 
 
 AS_SAVED = Decoding()

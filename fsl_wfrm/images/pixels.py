@@ -3,6 +3,8 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ from fsl_wfrm.images.folders import File
 from fsl_wfrm.images.options import AS_SAVED, Decoding
 from fsl_wfrm.images.samples import Samples
 from fsl_wfrm.images.survey import Glance, glance, warn_of_losses
+from fsl_wfrm.images.tiff import TIFF_SIGNATURES, Tiff
 from fsl_wfrm.runtime.parallel import map_ahead
 
 Pixels = NDArray[np.uint8]
@@ -85,6 +88,31 @@ def read_pixels(
             glances[seen] += 1
         yield Decoded(name, pixels)
     warn_of_losses(glances)
+
+
+def with_one_scale(decoding: Decoding, images: Iterable[Any]) -> Decoding:
+    """With the white that suits all those of `images` whose integers imply none."""
+    if decoding.pixel_range or decoding.integer_white:
+        return decoding
+
+    def white(image: Any) -> int:
+        if isinstance(image, str | os.PathLike):
+            image = File.at(Path(image))
+        with suppress(Exception):  # Reading the pixels will report it.
+            if _implies_no_white(image, decoding):
+                return int(_upright(image, "", decoding).info["scale"][2])
+        return 0
+
+    whites = map_ahead(white, map(_detached, images))
+    return replace(decoding, integer_white=max(whites, default=0) or None)
+
+
+def _implies_no_white(image: Any, decoding: Decoding) -> bool:
+    if not isinstance(image, File):
+        return isinstance(image, Image.Image) and image.mode == "I" and image.format != "PPM"
+    with image.open() as stream:
+        is_tiff = stream.read(4) in TIFF_SIGNATURES
+    return is_tiff and Tiff(image.read(), decoding).implies_no_white()
 
 
 def _detached(image: Any) -> Any:

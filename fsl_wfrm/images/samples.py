@@ -29,7 +29,7 @@ class Samples:
         if stated and self.values.itemsize == 1 and self.values.dtype.kind == "u":
             # An ordinary photograph among deep files is a finished picture already.
             stated = stated if stated[0] >= 0 and 1 < stated[1] <= 255 else None
-        black, white = stated or (0, self._own_white(colours))
+        black, white = stated or (0, self._own_white(colours, decoding.integer_white))
 
         # Pillow keeps the high byte of 16-bit colour, and every layout must agree with it.
         shift = not stated and white == 65535 and len(mode) > 2 and self.values.dtype.kind == "u"
@@ -64,7 +64,7 @@ class Samples:
             )
         return list(range(len(self.mode))), self.mode
 
-    def _own_white(self, planes: list[NDArray[Any]]) -> int:
+    def _own_white(self, planes: list[NDArray[Any]], integer_white: int | None = None) -> int:
         kind, bits = self.values.dtype.kind, 8 * self.values.itemsize
         if self.white is not None or (kind == "u" and bits <= 16):
             return self.white or 2**bits - 1
@@ -72,6 +72,8 @@ class Samples:
         low = min(float(np.fmin.reduce(plane, None, initial=0)) for plane in planes)
         high = max(float(np.fmax.reduce(plane, None, initial=0)) for plane in planes)
         scales = {"f": [1], "i": [255, 65535], "u": [255, 65535, 2**bits - 1]}[kind]
+        if integer_white and kind != "f":
+            scales = [integer_white]
         slack = 0.5 / 255 if kind == "f" else 0  # Arithmetic overshoots by less than a level.
         for white in scales:
             if low >= -slack and high <= float(white) + slack:

@@ -54,6 +54,10 @@ class Tiff:
             and (not extra or plain_alpha or _name(page.photometric) == "SEPARATED")
         )
 
+    def implies_no_white(self) -> bool:
+        dtype = self._page.dtype
+        return bool(dtype.kind == "i" or (dtype.kind == "u" and self._page.bitspersample >= 32))
+
     def samples(self) -> Samples:
         page, values = self._page, self._values()
         colours, count = _name(page.photometric), values.shape[2]

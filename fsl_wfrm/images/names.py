@@ -1,0 +1,55 @@
+"""When two labels name one class, and when a label names none."""
+
+import logging
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from fsl_wfrm.errors import quoted
+
+logger = logging.getLogger(__name__)
+
+Label = str | int | float | bool
+L = TypeVar("L", bound=Label)
+
+NONE_OF_THESE = "none of these"
+"""The folder of images that a model has turned away."""
+
+# As R, pandas, SQL and spreadsheets write a missing value. "None" and "Na" may well be classes.
+_MISSING = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "nan", "NaN", "NULL", "null", r"\N", "(none)"}
+
+
+def is_unlabelled(label: str, known: Iterable[Label] = ()) -> bool:
+    return (label in _MISSING or label == NONE_OF_THESE) and label not in known
+
+
+def tidy(name: str) -> str:
+    """Spaces of every kind look alike, and so do the two ways to store an accent."""
+    visible = re.sub("[\ufeff\u200b\u2060]", "", unicodedata.normalize("NFC", name))
+    return " ".join(visible.split())
+
+
+def class_key(label: Label) -> str:
+    """Equal for the spellings of one class, such as 1 and "1.0", or "cat" and "cat "."""
+    name = re.sub("[\uff00-\uffef]+", lambda m: unicodedata.normalize("NFKC", m[0]), str(label))
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", tidy(name))
+
+
+def one_spelling(labels: Sequence[L], known: Iterable[L] = ()) -> list[L]:
+    """Each label as the `known` classes spell it, or else in the shortest of its spellings."""
+    known = list(known)
+    spellings = sorted(set(labels), key=lambda label: (len(str(label)), str(label)))
+    chosen: dict[str, L] = {}
+    for label in [*known, *spellings]:
+        chosen.setdefault(class_key(label), label)
+    # A stored model may have two spellings as two classes.
+    spelled = {label: label if label in known else chosen[class_key(label)] for label in spellings}
+
+    alike: dict[str, list[L]] = {}
+    for key, label in chosen.items():
+        alike.setdefault(key.casefold().removesuffix("."), []).append(label)
+    for names in alike.values():
+        if len(names) > 1 and any(name not in known for name in names):
+            logger.warning("%s count as separate classes. If they are one, rename.", quoted(names))
+    return [spelled[label] for label in labels]
