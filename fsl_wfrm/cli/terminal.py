@@ -14,11 +14,16 @@ from fsl_wfrm.runtime.progress import OnProgress, Progress, ignore_progress
 _SECONDS_BETWEEN_LINES = 30
 
 
+def say(message: str) -> None:
+    """A message may quote users' names, whose escape codes a terminal would obey."""
+    # Looked up each time, because a live progress bar redirects sys.stderr above itself.
+    print("\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+
+
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time, because a live progress bar redirects sys.stderr above itself.
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr)
+        say(prefix + record.getMessage())
 
 
 @contextmanager
