@@ -57,6 +57,16 @@ def layer_of(name: str) -> str:
     return name.rpartition(".")[0] or name
 
 
+def renamed(tensors: Weights, prefixes: Mapping[str, str]) -> dict[str, Tensor]:
+    """In each name, the first of the prefixes that it has is replaced."""
+
+    def rename(name: str) -> str:
+        old = next((prefix for prefix in prefixes if name.startswith(prefix)), "")
+        return prefixes.get(old, "") + name.removeprefix(old)
+
+    return {rename(name): value for name, value in tensors.items()}
+
+
 def needs_folding(edits: Weights) -> bool:
     return any(name.endswith(_FOLDED) for name in edits)
 

@@ -11,35 +11,22 @@ import torch
 from torch import Tensor
 
 from fsl_wfrm.backbones import Backbone, load_backbone
-from fsl_wfrm.backbones.adaptation import Adaptation, Weights, layer_of
+from fsl_wfrm.backbones.adaptation import Adaptation, layer_of, renamed
 from fsl_wfrm.backbones.checkpoints import hash_tensor
 from fsl_wfrm.backbones.from_transformers import saved_weights
 from fsl_wfrm.backbones.modules import build_module
 from fsl_wfrm.backbones.plainvit import Conventions, build_vit
-from fsl_wfrm.backbones.taps import Tap
 from fsl_wfrm.errors import InputError, first_line, require_format
 from fsl_wfrm.images.options import Decoding
 from fsl_wfrm.model.calibration import Calibration
+from fsl_wfrm.model.migrations import taps_of, upgrade
 from fsl_wfrm.model.model import KeptImages, Model
 from fsl_wfrm.model.readout import CosineReadout, LinearReadout, Readout
 from fsl_wfrm.runtime.arguments import StrPath
 from fsl_wfrm.runtime.atomic import replacing
 
 FORMAT = "fsl-wfrm-model"
-FORMAT_VERSION = 5
-# A file carries the oldest version that can hold it, so that earlier releases open what they can.
-# Any key of its description that is not here needs the newest.
-_VERSION_OF_KEY = dict.fromkeys(
-    ("classes", "preprocessing", "backbone", "logit_scale", "training"), 1
-)
-_VERSION_OF_KEY |= {"extractor": 2, "seen": 2, "class_tokens": 3}
-# What a file of `dg` calls its tensors.
-_DG_NAMES = {
-    "adaptation.offsets": "extractor.offsets",
-    "backbone.": "extractor.",
-    "readout.": "classifier.",
-}
-_DG_TYPES = ("offsets", "timm", "alexnet", "convnet")
+FORMAT_VERSION = 6
 
 
 def is_model_file(path: Path) -> bool:
@@ -67,39 +54,28 @@ def save_model(model: Model, path: Path, *, embed_backbone: bool = False) -> Non
             f"A model file cannot hold a {type(readout).__name__}. Export the model instead, or "
             "have its head give a CosineReadout or a LinearReadout."
         )
-    is_trained = model.is_from_dg and not backbone.is_plain_vit  # Its weights exist nowhere else.
     groups = {"adaptation": adaptation.tensors(), "readout": readout.tensors() if readout else {}}
+    is_trained = model.is_from_dg and not backbone.is_plain_vit  # Its weights exist nowhere else.
     if embed_backbone or is_trained:
         groups["backbone"] = _lasting_weights(backbone)
     if model.calibration:
         groups["calibration"] = vars(model.calibration)
     if kept := model.kept:
         groups["kept"] = {"pixels": kept.pixels, "labels": kept.labels}
-    tensors = {f"{group}.{k}": v for group, own in groups.items() for k, v in own.items()}
-    description: dict[str, Any] = {
+    description = {
         "classes": model.classes,
         "preprocessing": model.preprocessing(),
+        "decoding": asdict(model.decoding),
         "backbone": _describe_backbone(backbone, adaptation, "backbone" in groups),
+        "class_tokens": int(adaptation.class_tokens),
+        "taps": model.taps,
         "logit_scale": float(readout.scale) if isinstance(readout, CosineReadout) else None,
         "training": model.training,
+        "seen": model.seen,
+        "kept": kept and {"names": kept.names, "flags": kept.flags},
     }
-    if model.is_from_dg:
-        description["extractor"] = backbone.architecture or {"type": "offsets"}
-        description["seen"], tensors = model.seen, _renamed(tensors, _DG_NAMES)
-    elif adaptation.edits or adaptation.class_tokens > 1 or isinstance(readout, LinearReadout):
-        description["class_tokens"] = int(adaptation.class_tokens)
-    if backbone.architecture and not (is_trained and backbone.architecture["type"] in _DG_TYPES):
-        description["architecture"] = backbone.architecture
-    if model.taps:
-        description["taps"] = model.taps
-    if model.calibration:
-        description["calibrated"] = True
-    if stated := model.decoding.stated():
-        description["decoding"] = stated
-    if kept:
-        description["kept"] = {"names": kept.names, "flags": kept.flags}
-    version = max(_VERSION_OF_KEY.get(key, FORMAT_VERSION) for key in description)
-    _write(path, version, json.dumps(description), tensors)
+    tensors = {f"{group}.{k}": v for group, own in groups.items() for k, v in own.items()}
+    _write(path, json.dumps(description), tensors)
 
 
 def _is_from_transformers(backbone: Backbone) -> bool:
@@ -117,33 +93,27 @@ def _describe_backbone(
 ) -> dict[str, Any]:
     name, conventions = backbone.name, asdict(backbone.conventions)
     del conventions["mean"], conventions["std"]
-    described = {
+    edited = {}
+    if _is_from_transformers(backbone):  # It renames layers, which their weights then identify.
+        weights = backbone.model.state_dict()
+        names = {n if n in weights else f"{layer_of(n)}.weight" for n in adaptation.edits}
+        edited = {name: hash_tensor(weights[name]) for name in sorted(names)}
+    return {
         # A path that is not needed is not given away.
         "name": Path(name).name if embedded and Path(name).is_absolute() else name,
         "fingerprint": backbone.fingerprint(),
         "conventions": conventions,
+        "architecture": backbone.architecture,
+        "edited": edited,
     }
-    if _is_from_transformers(backbone):  # It renames layers, which their weights then identify.
-        weights = backbone.model.state_dict()
-        edited = {n if n in weights else f"{layer_of(n)}.weight" for n in adaptation.edits}
-        described["edited"] = {name: hash_tensor(weights[name]) for name in sorted(edited)}
-    return described
 
 
-def _renamed(tensors: Weights, prefixes: dict[str, str]) -> dict[str, Tensor]:
-    def rename(key: str) -> str:
-        old = next((prefix for prefix in prefixes if key.startswith(prefix)), "")
-        return prefixes.get(old, "") + key.removeprefix(old)
-
-    return {rename(key): value for key, value in tensors.items()}
-
-
-def _write(path: Path, version: int, description: str, tensors: dict[str, Tensor]) -> None:
+def _write(path: Path, description: str, tensors: dict[str, Tensor]) -> None:
     require_replaceable(path)
     tensors = {key: value.contiguous() for key, value in tensors.items()}
     metadata = {
         "format": FORMAT,
-        "format_version": str(version),
+        "format_version": str(FORMAT_VERSION),
         "model": description,
         "checksum": _checksum(description, tensors),
     }
@@ -153,10 +123,11 @@ def _write(path: Path, version: int, description: str, tensors: dict[str, Tensor
 
 @dataclass(frozen=True)
 class ModelFile:
-    """A file's checked content, before any backbone is fetched."""
+    """A file's checked content in the newest format, before any backbone is fetched."""
 
     path: Path
     format_version: int
+    """That in which it was written."""
     description: dict[str, Any]
     tensors: dict[str, Tensor]
 
@@ -177,8 +148,7 @@ class ModelFile:
                 tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
             if metadata["checksum"] != _checksum(metadata["model"], tensors):
                 raise ValueError("its checksum does not match")
-            if "extractor" in (description := json.loads(metadata["model"])):
-                tensors = _renamed(tensors, {stored: own for own, stored in _DG_NAMES.items()})
+            description, tensors = upgrade(int(version), json.loads(metadata["model"]), tensors)
             return cls(path, int(version), description, tensors)
         except (InputError, PermissionError):
             raise
@@ -194,7 +164,7 @@ class ModelFile:
 
     @property
     def is_from_dg(self) -> bool:
-        return "extractor" in self.description
+        return self.description["seen"] is not None
 
     @property
     def has_backbone(self) -> bool:
@@ -203,45 +173,35 @@ class ModelFile:
     def model(self, backbone: StrPath | None = None) -> Model:
         """The model, on its own backbone. `backbone` says where that is now, if it has moved."""
         description, found = self.description, self._backbone(backbone)
-        tensors, scale = self.group("readout"), description.get("logit_scale")
+        tensors, scale = self.group("readout"), description["logit_scale"]
         readout: Readout | None = None
         if scale is not None:
             readout = CosineReadout(tensors["prototypes"], tensors.get("projection"), scale)
         elif tensors:
             readout = LinearReadout(tensors["weight"], tensors.get("bias"))
-        taps = [Tap(*tap) for tap in description.get("taps", ())]
-        if description.get("blended"):  # Version 4's name for these two.
-            blocks = list(found.model.get_submodule("blocks").children())
-            taps = [Tap("feature"), Tap("layout", 2 * len(blocks) // 3)]
-        kept = None
-        if about := description.get("kept"):
-            kept = KeptImages(
-                **self.group("kept"), names=tuple(about["names"]), flags=about["flags"]
-            )
+        kept, seen = description["kept"], description["seen"]
+        calibration = self.group("calibration")
         return Model(
             backbone=found,
             image_size=description["preprocessing"]["image_size"],
-            adaptation=Adaptation.of(self._learned(found), description.get("class_tokens", 1)),
+            adaptation=Adaptation.of(self._learned(found), description["class_tokens"]),
             readout=readout,
             classes=tuple(description["classes"]),
             training=description["training"],
-            taps=tuple(taps),
-            seen=tuple(map(tuple, description["seen"])) if self.is_from_dg else None,
-            kept=kept,
-            calibration=Calibration(**own) if (own := self.group("calibration")) else None,
-            decoding=replace(
-                Decoding.of(**description.get("decoding", {})), first_page=self.format_version < 5
-            ),
+            taps=taps_of(description, found),
+            seen=None if seen is None else tuple(map(tuple, seen)),
+            kept=kept and KeptImages(**self.group("kept"), **_with_tuples(kept)),
+            calibration=Calibration(**calibration) if calibration else None,
+            decoding=Decoding(**_with_tuples(description["decoding"])),
         )
 
     def _backbone(self, source: StrPath | None) -> Backbone:
         stored, pixels = self.description["backbone"], self.description["preprocessing"]
         conventions = Conventions(
-            **stored.get("conventions", {}), mean=tuple(pixels["mean"]), std=tuple(pixels["std"])
+            **stored["conventions"], mean=tuple(pixels["mean"]), std=tuple(pixels["std"])
         )
-        architecture = self.description.get("architecture", self.description.get("extractor"))
-        architecture = None if architecture == {"type": "offsets"} else architecture
-        name, weights, size = stored["name"], self.group("backbone"), pixels["image_size"]
+        name, architecture = stored["name"], stored["architecture"]
+        weights, size = self.group("backbone"), pixels["image_size"]
         if source is not None and self.is_from_dg and weights:
             raise InputError(f"{self.path} holds all its own weights. Leave out --backbone.")
         if source is not None or not weights:
@@ -249,8 +209,8 @@ class ModelFile:
                 found = load_backbone(name if source is None else source, size)
             except InputError as error:
                 raise InputError(
-                    f'{self.path} needs its backbone, "{name}". Say where that is with --backbone'
-                    f"{'' if self.is_from_dg else ', or fit with --embed-backbone'}. {error}"
+                    f'{self.path} needs its backbone, "{name}". Say where that is with --backbone. '
+                    f"`fit --embed-backbone` makes a model that needs none. {error}"
                 ) from error
             name, weights = found.name, found.model.state_dict()
             fingerprint = replace(found, conventions=conventions).fingerprint()
@@ -270,7 +230,7 @@ class ModelFile:
     def _learned(self, backbone: Backbone) -> dict[str, Tensor]:
         """The adaptation's tensors, under the names that the backbone's layers have today."""
         learned, weights = self.group("adaptation"), backbone.model.state_dict()
-        edited = self.description["backbone"].get("edited", {})
+        edited = self.description["backbone"]["edited"]
         if edited.keys() <= weights.keys():
             return learned
         names = {hash_tensor(value): name for name, value in weights.items()}
@@ -278,7 +238,12 @@ class ModelFile:
             old: names.get(digest, old) for old, digest in edited.items() if old not in weights
         }
         layers = {f"{layer_of(old)}.": f"{layer_of(new)}." for old, new in moved.items()}
-        return _renamed(learned, moved | layers)
+        return renamed(learned, moved | layers)
+
+
+def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    """JSON gives a tuple back as a list."""
+    return {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
 
 
 def _checksum(description: str, tensors: dict[str, Tensor]) -> str:

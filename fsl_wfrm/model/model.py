@@ -86,11 +86,10 @@ class Model:
 
     def require_calibration(self) -> None:
         if self.calibration is None:
-            refit = "Fit it with --calibrate on two or more images a class, or calibrate"
             raise InputError(
-                "This model is not calibrated, so it cannot tell which images to reject. "
-                f"{'Calibrate' if self.is_from_dg else refit} it on other labelled images with "
-                "`score --calibrate-into`."
+                "This model is not calibrated, so it cannot tell which images to reject. Calibrate "
+                "it on other labelled images with `score --calibrate-into`, or use `fit` with "
+                "--calibrate on two or more images a class."
             )
 
 

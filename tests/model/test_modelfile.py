@@ -2,11 +2,12 @@ import shutil
 
 import numpy as np
 import pytest
+import tifffile
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from fsl_wfrm import FewShotClassifier, InputError
-from fsl_wfrm.model.file import require_replaceable
+from fsl_wfrm.model.file import FORMAT_VERSION, ModelFile, require_replaceable
 from tests.helpers import DATA, picture, save_timm_folder, tiny_vit
 
 QUERIES = [picture(label, 9) for label in range(4)]
@@ -78,3 +79,16 @@ def test_newer_and_foreign_files_are_refused(toy_model, tiny_backbone, tmp_path)
         FewShotClassifier.load(tmp_path / "m")
     with pytest.raises(InputError, match="not an fsl-wfrm model"):
         FewShotClassifier.load(tiny_backbone)
+
+
+@pytest.mark.parametrize("method", ["wfrm", "lora", "instant"])
+def test_a_many_channel_tiff_is_refused_before_saving_and_after(method, tiny, toy_images, tmp_path):
+    stack = np.random.RandomState(0).randint(0, 256, (5, 32, 32), np.uint8)
+    tifffile.imwrite(tmp_path / "stack.tif", stack, imagej=True, metadata={"axes": "CYX"})
+    options = {"steps": None, "lr": None} if method == "instant" else {}
+    classifier = tiny(method=method, **options).fit(toy_images)
+    classifier.save(tmp_path / "m")
+    assert ModelFile.read(tmp_path / "m").format_version == FORMAT_VERSION
+    for model in (classifier, FewShotClassifier.load(tmp_path / "m")):
+        with pytest.raises(InputError, match="--bands"):
+            model.predict([tmp_path / "stack.tif"])
