@@ -65,14 +65,14 @@ def save_model(model: Model, path: Path, *, embed_backbone: bool = False) -> Non
     description = {
         "classes": model.classes,
         "preprocessing": model.preprocessing(),
-        "decoding": asdict(model.decoding),
+        "decoding": model.decoding.stored(),
         "backbone": _describe_backbone(backbone, adaptation, "backbone" in groups),
         "class_tokens": int(adaptation.class_tokens),
         "taps": model.taps,
         "logit_scale": float(readout.scale) if isinstance(readout, CosineReadout) else None,
         "training": model.training,
         "seen": model.seen,
-        "kept": kept and {"names": kept.names, "flags": kept.flags},
+        "kept": kept and {"names": kept.names, "groups": kept.groups, "flags": kept.flags},
     }
     tensors = {f"{group}.{k}": v for group, own in groups.items() for k, v in own.items()}
     _write(path, json.dumps(description), tensors)
@@ -179,8 +179,13 @@ class ModelFile:
             readout = CosineReadout(tensors["prototypes"], tensors.get("projection"), scale)
         elif tensors:
             readout = LinearReadout(tensors["weight"], tensors.get("bias"))
-        kept, seen = description["kept"], description["seen"]
-        calibration = self.group("calibration")
+        kept = None
+        if about := description["kept"]:
+            names, groups = tuple(about["names"]), tuple(about["groups"])
+            kept = KeptImages(
+                **self.group("kept"), names=names, flags=about["flags"], groups=groups
+            )
+        seen, calibration = description["seen"], self.group("calibration")
         return Model(
             backbone=found,
             image_size=description["preprocessing"]["image_size"],
@@ -190,9 +195,9 @@ class ModelFile:
             training=description["training"],
             taps=taps_of(description, found),
             seen=None if seen is None else tuple(map(tuple, seen)),
-            kept=kept and KeptImages(**self.group("kept"), **_with_tuples(kept)),
+            kept=kept,
             calibration=Calibration(**calibration) if calibration else None,
-            decoding=Decoding(**_with_tuples(description["decoding"])),
+            decoding=Decoding.of(**description["decoding"]),
         )
 
     def _backbone(self, source: StrPath | None) -> Backbone:
@@ -239,11 +244,6 @@ class ModelFile:
         }
         layers = {f"{layer_of(old)}.": f"{layer_of(new)}." for old, new in moved.items()}
         return renamed(learned, moved | layers)
-
-
-def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    """JSON gives a tuple back as a list."""
-    return {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
 
 
 def _checksum(description: str, tensors: dict[str, Tensor]) -> str:

@@ -42,16 +42,17 @@ def _to_version_6(
     backbone = {"fingerprint": None, "conventions": {}, "edited": {}} | old["backbone"]
     backbone["architecture"] = None if architecture == {"type": "offsets"} else architecture
     blended = [["feature", 0], ["layout", _TWO_THIRDS]]
+    kept = old.get("kept")
     description = {
         "classes": old["classes"],
         "preprocessing": old["preprocessing"],
-        "decoding": old.get("decoding", {}) | {"first_page": version < 5},
+        "decoding": old.get("decoding", {}) | {"first_page": version < 5, "always_on_white": True},
         "backbone": backbone,
         "class_tokens": old.get("class_tokens", 1),
         "taps": blended if old.get("blended") else old.get("taps", []),
         "logit_scale": old.get("logit_scale"),
         "training": old["training"],
         "seen": old.get("seen"),
-        "kept": old.get("kept"),
+        "kept": kept and kept | {"groups": [None] * len(kept["names"])},
     }
     return description, renamed(tensors, _DG_NAMES)

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fsl_wfrm.backbones import Backbone, make_encoder
@@ -28,6 +30,8 @@ class KeptImages:
     names: tuple[str, ...]
     flags: dict[str, Any]
     """Those of `fit` as they were given, such as the method "auto", where `training` differs."""
+    groups: tuple[str | None, ...] = ()
+    """The group that the user gave each image, if any."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,16 @@ class Model:
     @property
     def is_from_dg(self) -> bool:
         return self.seen is not None
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.calibration is not None
+
+    @property
+    def reject(self) -> float | None:
+        """The share of known images to turn away, if one was saved from Python."""
+        share: float | None = self.training.get("reject")
+        return share
 
     def preprocessing(self) -> dict[str, Any]:
         return {
@@ -118,7 +132,10 @@ class Predictor(torch.nn.Module):
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         """`features`, a readout's `logits` and `probabilities`, a calibration's `familiarity`."""
-        joined = tapped(self.encoder, self.taps, images, self.adaptation)
+        return self.read(tapped(self.encoder, self.taps, images, self.adaptation))
+
+    def read(self, joined: Tensor) -> dict[str, Tensor]:
+        """The outputs of `forward`, from [B, columns] features that are already encoded."""
         outputs = {"features": joined[:, : self.width]}
         if self.readout is None:
             return outputs
@@ -135,3 +152,7 @@ class Predictor(torch.nn.Module):
         if not all(value.isfinite().all() for value in outputs.values()):
             raise DivergenceError("The predictions are not finite. Fit the model again.")
         return outputs
+
+    def run(self, pixels: NDArray[np.uint8]) -> dict[str, NDArray[np.float32]]:
+        """`outputs` of [B, size, size, 3] pixels, for code that knows nothing of torch."""
+        return {name: rows.numpy() for name, rows in self.outputs(torch.from_numpy(pixels)).items()}
