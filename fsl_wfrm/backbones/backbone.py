@@ -1,6 +1,7 @@
 """Pretrained weights, with all that is needed to use them."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -8,6 +9,7 @@ from torch import nn
 
 from fsl_wfrm.backbones.checkpoints import hash_tensor, hash_weights
 from fsl_wfrm.backbones.plainvit import Conventions
+from fsl_wfrm.settings import IMAGE_SIZE
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +21,12 @@ Architecture = dict[str, Any]
 """JSON, from which a module can be built again. Its "type" is a key of `modules.BUILDERS`."""
 
 
+def square_side(size: int | Sequence[int]) -> int:
+    """From a side, or a shape that ends in a height and a width. Our images are always square."""
+    height, width = (size, size) if isinstance(size, int) else size[-2:]
+    return height if height == width else IMAGE_SIZE
+
+
 @dataclass(frozen=True)
 class Backbone:
     name: str
@@ -28,6 +36,8 @@ class Backbone:
     architecture: Architecture | None = None
     """A plain ViT has none, since its weights and conventions say it all."""
     from_training_checkpoint: bool = False
+    default_size: int = IMAGE_SIZE
+    """Of its images, unless another is asked for. A model of a fixed size has its own."""
 
     def __post_init__(self) -> None:
         self.model.eval().requires_grad_(False)

@@ -22,6 +22,18 @@ def edits_embedding(edits: Weights) -> bool:
     return any(name.startswith(_NAMES) for name in edits)
 
 
+def require_whole_patches(backbone: Backbone, image_size: int) -> None:
+    model: Any = backbone.model
+    patch = model.patch_embed.patch_size[0]
+    require_integer("--image-size", image_size, patch, MAX_IMAGE_SIZE)
+    if image_size % patch:
+        below = image_size - image_size % patch
+        raise InputError(
+            f'--image-size must be a multiple of the patch size of "{backbone.name}", which is '
+            f"{patch}. Use {below} or {below + patch}."
+        )
+
+
 class Embedding:
     def __init__(
         self,
@@ -33,13 +45,7 @@ class Embedding:
     ) -> None:
         model: Any = backbone.model
         self.patch_size: int = model.patch_embed.patch_size[0]
-        require_integer("--image-size", image_size, self.patch_size, MAX_IMAGE_SIZE)
-        if image_size % self.patch_size:
-            below = image_size - image_size % self.patch_size
-            raise InputError(
-                f'--image-size must be a multiple of the patch size of "{backbone.name}", which is '
-                f"{self.patch_size}. Use {below} or {below + self.patch_size}."
-            )
+        require_whole_patches(backbone, image_size)
         self.device, self.dtype, conventions = device, dtype, backbone.conventions
         self.leading: int = model.num_prefix_tokens
         """How many class and register tokens come before the patches."""

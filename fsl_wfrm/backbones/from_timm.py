@@ -1,6 +1,6 @@
 """timm's models, loaded strictly: by name, from a folder or a repository, or from a lone file."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -10,23 +10,28 @@ import torch
 from torch import nn
 
 from fsl_wfrm.backbones import hub
-from fsl_wfrm.backbones.backbone import Backbone
+from fsl_wfrm.backbones.backbone import Backbone, square_side
 from fsl_wfrm.backbones.checkpoints import WeightsFile, require_fit
 from fsl_wfrm.backbones.plainvit import Conventions, as_built, unsupported
 from fsl_wfrm.errors import InputError, first_line
+from fsl_wfrm.settings import IMAGE_SIZE
 
 
 def load_timm(
     source: str,
     architecture: str,
     arguments: dict[str, Any],
-    image_size: int,
+    image_size: int | None,
     file: WeightsFile | None,
     *,
     whole: bool,
     random: bool,
+    input_size: Sequence[int] | None = None,
 ) -> Backbone:
-    """`source` is what timm is asked for. With `whole`, even a plain ViT is left as its module."""
+    """`source` is what timm is asked for. With `whole`, even a plain ViT is left as its module.
+
+    `input_size` is what the weights' own configuration states.
+    """
     arguments = {key: value for key, value in arguments.items() if key != "num_classes"}
 
     def create(**options: Any) -> nn.Module:
@@ -38,8 +43,12 @@ def load_timm(
             with torch.device("meta"):
                 plain = unsupported(create()) is None
         defaults = timm.models.get_pretrained_cfg(architecture)
-        if not plain and defaults is not None and defaults.fixed_input_size:
-            arguments["img_size"] = image_size
+        size = IMAGE_SIZE
+        if defaults is not None and defaults.fixed_input_size:
+            if "dinov2" not in architecture:  # It was trained mostly at 224, though made for 518.
+                size = square_side(arguments.get("img_size") or (input_size or defaults.input_size))
+            if not plain:
+                arguments["img_size"] = image_size or size
         own = None
         if file is not None:  # Through timm, which knows other projects' names for its tensors.
             own = {"state_dict": file.find(create().state_dict()), "custom_load": False}
@@ -59,13 +68,17 @@ def load_timm(
     pixels = timm.data.resolve_model_data_config(model)
     conventions = Conventions(mean=tuple(pixels["mean"]), std=tuple(pixels["std"]))
     if plain:
-        return Backbone(source, model, as_built(model, conventions))
+        return Backbone(source, model, as_built(model, conventions), default_size=size)
     description = {"type": "timm", "name": architecture, "arguments": arguments}
-    return Backbone(source, model, conventions, description)
+    return Backbone(source, model, conventions, description, default_size=size)
 
 
 def load_open_clip(
-    config: hub.Config, arguments: dict[str, Any], image_size: int, file: WeightsFile, whole: bool
+    config: hub.Config,
+    arguments: dict[str, Any],
+    image_size: int | None,
+    file: WeightsFile,
+    whole: bool,
 ) -> Backbone:
     """The image tower that an open_clip_config.json describes, before its projection."""
     model = config.get("model_cfg", {})

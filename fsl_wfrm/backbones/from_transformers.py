@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,16 +14,17 @@ from torch import Tensor, nn
 
 from fsl_wfrm.backbones import hub
 from fsl_wfrm.backbones.adaptation import Weights
-from fsl_wfrm.backbones.backbone import ANTIALIAS_BELOW, Architecture, Backbone
+from fsl_wfrm.backbones.backbone import ANTIALIAS_BELOW, Architecture, Backbone, square_side
 from fsl_wfrm.backbones.checkpoints import WeightsFile, require_fit
 from fsl_wfrm.errors import InputError, first_line
+from fsl_wfrm.settings import IMAGE_SIZE
 
 # The library's own feature for CLIP comes after a projection that its plain vision model lacks.
 _PROJECTED = {"clip_vision_model": "CLIPVisionModelWithProjection"}
 
 
 def load_transformers(
-    source: str | Path, config: hub.Config, image_size: int, file: WeightsFile | None
+    source: str | Path, config: hub.Config, image_size: int | None, file: WeightsFile | None
 ) -> Backbone:
     """From a folder or a repository, or from its `config` and the weights in `file`."""
     with _library(str(source)) as library:
@@ -55,14 +57,25 @@ def load_transformers(
                 empty = kind(settings)
             weights = file.find([*empty.state_dict(), *saved_weights(empty)])
         model = _load(str(source), kind, settings, weights, None if file else source)
-        native = getattr(settings, "image_size", None)
+        size, native = _default_size(model), getattr(settings, "image_size", None)
+        image_size = image_size or size
         if isinstance(native, int) and image_size < min(native, ANTIALIAS_BELOW):
             model = _with_fewer_positions(str(source), model, image_size)
 
     architecture = {"type": "transformers", "class": kind.__name__, "config": _inert(model.config)}
     if getattr(model, "pooler", True) is None:
         architecture["pooler"] = False
-    return Backbone(str(source), model, hub.pixels_of(source, config), architecture)
+    pixels = hub.pixels_of(source, config)
+    return Backbone(str(source), model, pixels, architecture, default_size=size)
+
+
+def _default_size(model: Any) -> int:
+    """Learned positions fix a model's size, except DINOv2's, which was trained mostly at 224."""
+    names = [name for name, _ in model.named_parameters()]
+    has_positions = any(re.search("position|pos_|attention_biases", name) for name in names)
+    if not has_positions or model.config.model_type.startswith("dinov2"):
+        return IMAGE_SIZE
+    return square_side(getattr(model.config, "image_size", None) or IMAGE_SIZE)
 
 
 def build_transformers(

@@ -4,7 +4,6 @@ import math
 import threading
 from collections.abc import Collection
 from contextlib import ExitStack
-from copy import deepcopy
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from fsl_wfrm.backbones.adaptation import UNADAPTED, Adaptation, Weights
 from fsl_wfrm.backbones.backbone import Backbone
 from fsl_wfrm.backbones.encoder import Encoder, Tokens
-from fsl_wfrm.backbones.modules import explaining_size, pooled, run
+from fsl_wfrm.backbones.modules import explaining_size, pooled, run, shell
 from fsl_wfrm.errors import InputError
 
 # Threads may share an encoder, and each swaps its tensors in for the length of a call.
@@ -35,7 +34,7 @@ class GenericEncoder(Encoder):
         edits: Weights | None = None,
     ) -> None:
         super().__init__(backbone, image_size, device, dtype, edits)
-        self._module = _shell(backbone.model)
+        self._module = shell(backbone.model)
         self._tensors = dict(self.weights) | {
             name: self._stream(value) if value.is_floating_point() else value.to(self.device)
             for name, value in self._module.named_buffers()
@@ -54,7 +53,7 @@ class GenericEncoder(Encoder):
         self.width, self.depth = feature.shape[1], len(stages)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_module": _shell(self.backbone.model)}
+        return vars(self) | {"_module": shell(self.backbone.model)}
 
     def check(self, adaptation: Adaptation) -> None:
         super().check(adaptation)
@@ -132,11 +131,6 @@ class GenericEncoder(Encoder):
             self._run(images.requires_grad_(not edits), edits)
         storages = (tensor.untyped_storage() for tensor in kept)
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-
-
-def _shell(module: nn.Module) -> nn.Module:
-    """A copy around the same tensors, to swap them in and to take transformers' lasting hooks."""
-    return deepcopy(module, {id(t): t for t in (*module.parameters(), *module.buffers())})
 
 
 def _stage_ends(module: Any) -> list[nn.Module]:

@@ -17,12 +17,14 @@ import torchvision
 from fsl_wfrm.backbones import hub
 from fsl_wfrm.backbones.backbone import ANTIALIAS_BELOW, MAX_IMAGE_SIZE, Backbone
 from fsl_wfrm.backbones.checkpoints import WeightsFile, require_finite, to_timm_layout
+from fsl_wfrm.backbones.embedding import require_whole_patches
 from fsl_wfrm.backbones.from_timm import load_open_clip, load_timm
 from fsl_wfrm.backbones.from_transformers import load_transformers
 from fsl_wfrm.backbones.metatrained import BackboneFile, is_backbone_file
-from fsl_wfrm.backbones.modules import build_module
+from fsl_wfrm.backbones.modules import build_module, explaining_size, run, shell
 from fsl_wfrm.backbones.plainvit import Conventions, as_built, build_vit, is_dinov2
 from fsl_wfrm.errors import InputError, require_integer
+from fsl_wfrm.settings import IMAGE_SIZE
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +49,7 @@ _SETTING = re.compile(r"@(\w+)=([^@]*)")
 @torch.inference_mode(False)  # The result may be cached, and used later for fine-tuning.
 def load_backbone(
     source: str | os.PathLike[str],
-    image_size: int = 224,
+    image_size: int | None = IMAGE_SIZE,
     *,
     weights: str | None = None,
     whole: bool = False,
@@ -57,12 +59,16 @@ def load_backbone(
     Any of them may end in settings, as in `last.ckpt@architecture=resnet18`. `weights` is a file
     to use in place of the source's own, or "random". With `whole`, one of timm's plain ViTs is
     left as a module for `dg` to train.
+
+    A size that the backbone cannot take is refused. None stands for its `default_size`.
     """
-    require_integer("--image-size", image_size, 1, MAX_IMAGE_SIZE)
+    if image_size is not None:
+        require_integer("--image-size", image_size, 1, MAX_IMAGE_SIZE)
+        image_size = int(image_size)
     name, settings = split_settings(os.fspath(source))
     path = Path(name).expanduser()
     is_local = name not in (*ALIASES, *BUILT_IN, "") and path.exists()
-    request = _Request(int(image_size), settings, weights, whole and name not in ALIASES)
+    request = _Request(image_size, settings, weights, whole and name not in ALIASES)
     with torch.random.fork_rng(devices=[]):  # Libraries initialise at random before they load.
         if is_local:
             name = str(path.absolute())
@@ -71,8 +77,18 @@ def load_backbone(
             backbone = _downloaded(request, ALIASES.get(name, name))
         else:
             backbone = request.from_name(ALIASES.get(name, name))
-    require_finite(name, backbone.model.state_dict())
-    return replace(backbone, name=name + settings)
+        require_finite(name, backbone.model.state_dict())
+        backbone = replace(backbone, name=name + settings)
+        _require_size(backbone, image_size or backbone.default_size)
+    return backbone
+
+
+def _require_size(backbone: Backbone, image_size: int) -> None:
+    if backbone.is_plain_vit:
+        require_whole_patches(backbone, image_size)
+        return
+    with explaining_size(backbone.name, image_size), torch.no_grad():  # Only a trial can tell.
+        run(shell(backbone.model), torch.zeros(1, 3, image_size, image_size))
 
 
 def split_settings(source: str) -> tuple[str, str]:
@@ -90,7 +106,7 @@ def _downloaded(request: "_Request", name: str) -> Backbone:
 
 @dataclass(frozen=True)
 class _Request:
-    image_size: int
+    image_size: int | None
     settings: str
     weights: str | None
     whole: bool
@@ -122,8 +138,11 @@ class _Request:
             self._refuse_arguments(path)
             own = BackboneFile.read(path)
             model = build_vit(str(path), own.weights, own.conventions)
+            trained_at = own.training["settings"]["image_size"]
             backbone = Backbone(str(path), model, own.conventions)
-            shrinks = self.image_size < ANTIALIAS_BELOW <= own.training["settings"]["image_size"]
+            if trained_at == model.patch_embed.img_size[0]:
+                backbone = replace(backbone, default_size=trained_at)
+            shrinks = self._size(backbone) < ANTIALIAS_BELOW <= trained_at
             return self._sized(backbone) if shrinks else backbone
 
         file = self._file(path)
@@ -143,16 +162,16 @@ class _Request:
                 raise InputError(f"{path} is a Hugging Face model. Put its config.json beside it.")
             registers = "embeddings.register_tokens" in weights
             config = {"model_type": "dinov2_with_registers" if registers else "dinov2"}
-            return self._plain(str(path), file, hub.conventions_of(path.parent, config))
+            return self._plain(str(path), file, hub.conventions_of(path.parent, config), config)
 
         heads = file.metadata.get("num_heads", "")
-        backbone = self._plain(
-            str(path), file, Conventions(heads=int(heads) if heads.isdecimal() else None)
-        )
+        conventions = Conventions(heads=int(heads) if heads.isdecimal() else None)
+        backbone = self._plain(str(path), file, conventions, {})
         logger.info(
             "%s has no configuration, so it is read as DINO's are: %d heads, GELU, ImageNet's "
             "mean and deviation.",
-            *(path.name, backbone.conventions.heads),
+            path.name,
+            backbone.conventions.heads,
         )
         return backbone
 
@@ -168,7 +187,8 @@ class _Request:
             # What transformers saves lies inside a wrapper of its own.
             if "model_type" in config or "part" in self._given():
                 file = file or self._weights_in(source, *_WEIGHT_FILES)
-            return self._timm(location, config["architecture"], arguments, file)
+            published = config.get("pretrained_cfg", config).get("input_size")
+            return self._timm(location, config["architecture"], arguments, file, published)
         if "model_type" not in config or (file and file.path.name in _OPEN_CLIP_FILES):
             if not (config := hub.read_config(source, "open_clip_config.json")):
                 raise InputError(
@@ -185,22 +205,26 @@ class _Request:
         if hub.is_plain_vit(config) and (file or hub.find_file(source, *_WEIGHT_FILES)):
             file = file or self._weights_in(source, *_WEIGHT_FILES)
             conventions = hub.conventions_of(source, config)
-            return self._plain(str(source), file, conventions, config.get("num_hidden_layers"))
+            return self._plain(str(source), file, conventions, config)
         return load_transformers(source, config, self.image_size, file)
 
     def _plain(
-        self, name: str, file: WeightsFile, conventions: Conventions, depth: int | None = None
+        self, name: str, file: WeightsFile, conventions: Conventions, config: hub.Config
     ) -> Backbone:
         self._refuse_arguments(name)
         weights = file.find(_VIT_NAMES)
         model = build_vit(name, to_timm_layout(weights), conventions)
         # Weights that lack their last blocks look like a whole, shallower model.
+        depth = config.get("num_hidden_layers")
         if depth not in (None, len(model.blocks)):
             raise InputError(
                 f'The weights in "{name}" do not fit its config.json: they have '
                 f"{len(model.blocks)} blocks, not {depth}. Use the files of one model."
             )
         backbone = Backbone(name, model, as_built(model, conventions), None, file.has_student)
+        # DINO and DINOv2 were trained at several sizes, and a lone file is read as theirs are.
+        if config.get("model_type") == "vit" or IMAGE_SIZE % model.patch_embed.patch_size[0]:
+            backbone = replace(backbone, default_size=model.patch_embed.img_size[0])
         return self._sized(backbone, has_mask_token="mask_token" in weights)
 
     def _of_architecture(self, name: str, file: WeightsFile) -> Backbone:
@@ -210,19 +234,29 @@ class _Request:
         return request.from_name(ALIASES.get(name, name), file)
 
     def _timm(
-        self, source: str, name: str, arguments: dict[str, Any], file: WeightsFile | None
+        self,
+        source: str,
+        name: str,
+        arguments: dict[str, Any],
+        file: WeightsFile | None,
+        input_size: list[int] | None = None,
     ) -> Backbone:
-        arguments, random = arguments | self._arguments(), self.weights == RANDOM
-        return self._sized(
-            load_timm(
-                source, name, arguments, self.image_size, file, whole=self.whole, random=random
-            )
+        found = load_timm(
+            source,
+            name,
+            arguments | self._arguments(),
+            self.image_size,
+            file,
+            whole=self.whole,
+            random=self.weights == RANDOM,
+            input_size=input_size,
         )
+        return self._sized(found)
 
     def _built_in(self, name: str, file: WeightsFile | None) -> Backbone:
         self._refuse_arguments(name)
-        architecture, weights = BUILT_IN[name], None
-        model = build_module(name, architecture, self.image_size)
+        architecture, size, weights = BUILT_IN[name], self.image_size or IMAGE_SIZE, None
+        model = build_module(name, architecture, size)
         is_alexnet = architecture["type"] == "alexnet"
         if file:
             weights = file.find(model.state_dict())
@@ -234,7 +268,7 @@ class _Request:
             )
         if weights is not None:
             weights = {k: v for k, v in weights.items() if not k.startswith("classifier.6.")}
-            model = build_module(name, architecture, self.image_size, weights)
+            model = build_module(name, architecture, size, weights)
         pixels = Conventions() if is_alexnet else Conventions(mean=(0.0,) * 3, std=(1.0,) * 3)
         return Backbone(name, model, pixels, architecture)
 
@@ -243,9 +277,12 @@ class _Request:
         if not backbone.is_plain_vit:
             return backbone
         model: Any = backbone.model
-        if self.image_size < min(model.patch_embed.img_size[0], ANTIALIAS_BELOW):
+        if self._size(backbone) < min(model.patch_embed.img_size[0], ANTIALIAS_BELOW):
             return backbone.antialiased(True)
         return backbone.antialiased(False) if is_dinov2(model, has_mask_token) else backbone
+
+    def _size(self, backbone: Backbone) -> int:
+        return self.image_size or backbone.default_size
 
     def _file(self, path: Path | None = None) -> WeightsFile | None:
         if path is None and self.weights not in (None, RANDOM):

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any
 
 import timm
@@ -76,6 +77,11 @@ def build_module(
         if weights is not None:
             module.load_state_dict(weights)
         return module
+
+
+def shell(module: nn.Module) -> nn.Module:
+    """A copy around the same tensors, to swap them in and to take transformers' lasting hooks."""
+    return deepcopy(module, {id(t): t for t in (*module.parameters(), *module.buffers())})
 
 
 def run(module: nn.Module, images: Tensor, tensors: Weights | None = None, **options: bool) -> Any:
