@@ -56,6 +56,13 @@ PixelRange = Annotated[
     str | None,
     Option(metavar="BLACK,WHITE", help="Such as 0,1023 for ten bits. [default: the file's depth]"),
 ]
+Columns = Annotated[
+    str | None,
+    Option(
+        metavar="PATH,LABEL",
+        help="A list's columns of paths and labels, by name or by number from 1.",
+    ),
+]
 Bands = Annotated[
     str | None,
     Option(metavar="N,...", help="The bands to use as grey, or as red, green and blue: 4,3,2."),
