@@ -1,5 +1,6 @@
 """Files written by released versions must open whole, for ever. Never regenerate the samples."""
 
+import json
 import shutil
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from fsl_wfrm.episodes import Sampler, Store
 from fsl_wfrm.parts import ProxyAnchor, choose_method
 from fsl_wfrm.report.render import render
 from fsl_wfrm.results import load_run
+from fsl_wfrm.results.manifest import FORMAT_VERSION
 from tests.helpers import DATA, picture, save_timm_folder
 
 V1, V2, V3, V4 = (DATA / f"v{version}" for version in range(1, 5))
@@ -111,19 +113,12 @@ def test_a_version_4_model(tiny_backbone):
 
 
 @pytest.mark.weights
-def test_a_run_whose_positions_were_not_antialiased_resumes_to_its_own_scores(tmp_path, caplog):
+def test_a_run_whose_positions_were_not_antialiased_opens_and_is_not_extended(tmp_path):
     options = {"image_size": 112, "way": 3, "shot": 1, "query": 3, "steps": 2, "precision": "fp32"}
     folder = shutil.copytree(V4 / "run-112", tmp_path / "run")
-    resumed = evaluate(V1 / "store.h5", "protonet,wfrm", 3, folder, **options)
-    assert "without antialiasing" in caplog.text
-    # As the release that began the run scores it.
-    expected = [(0, 1, 1), (1, 0, 3), (0, 1, 1), (0, 2, 1), (2, 0, 3), (1, 2, 1)]
-    assert [score.correct for score in resumed.scores] == expected
-
-    fresh = evaluate(V1 / "store.h5", "protonet", 3, tmp_path / "fresh", **options)
-    assert [score.correct for score in fresh.scores] != expected[:3]
-    with pytest.raises(InputError, match="weights is"):
-        load_run(folder, tmp_path / "fresh")
+    assert [score.correct for score in load_run(folder).scores] == [(0, 1, 1), (0, 2, 1)]
+    with pytest.raises(InputError, match=r"weights is .*corrected since.*another --out"):
+        evaluate(V1 / "store.h5", "protonet,wfrm", 3, folder, **options)
 
 
 @pytest.mark.weights
@@ -159,8 +154,8 @@ def test_a_stored_sweep_is_drawn_and_extended(tiny_backbone, tmp_path):
     options = {"backbone": tiny_backbone, "image_size": 32, "precision": "fp32"}
     options |= {"steps": [1, 2, 3], "way": 3, "shot": 2, "query": 2}
     folder = shutil.copytree(V3 / "run", tmp_path / "run")
-    extended = evaluate(V1 / "store.h5", "dipa", 3, folder, **options)
     earlier = {"dipa": replace(choose_method("dipa"), head=ProxyAnchor())}
+    extended = evaluate(V1 / "store.h5", earlier, 3, folder, **options)
     repeated = evaluate(V1 / "store.h5", earlier, 3, **options)
     assert extended.manifest.methods == repeated.manifest.methods
     assert {s.key: s.correct for s in extended.scores} == {
@@ -168,32 +163,36 @@ def test_a_stored_sweep_is_drawn_and_extended(tiny_backbone, tmp_path):
     }
 
 
-def test_runs_of_the_earlier_dipa_and_pmf_resume_to_their_own_scores(
-    tiny_backbone, tmp_path, caplog
+@pytest.mark.parametrize(
+    ("method", "difference"),
+    [("dipa", "dipa head unit_features is false"), ("pmf@lr=0.01", "views flip is 0.0")],
+)
+def test_a_corrected_row_is_refused_and_others_are_added(
+    method, difference, tiny_backbone, tmp_path
 ):
     options = {"backbone": tiny_backbone, "image_size": 32, "precision": "fp32", "seen": "sample"}
-    options |= {"methods": "dipa,pmf@lr=0.01", "steps": 25, "way": 5, "shot": 2, "query": 4}
+    options |= {"steps": 25, "way": 5, "shot": 2, "query": 4}
     folder = shutil.copytree(V4 / "run-rivals", tmp_path / "run")
-    resumed = evaluate(V1 / "store.h5", episodes=4, out=folder, **options)
-    assert "an earlier form of dipa" in caplog.text
-    assert "an earlier form of pmf" in caplog.text
-    # As the release that began the run scores it.
-    assert [sum(score.correct) for score in resumed.scores] == [8, 11, 7, 4, 4, 6, 4, 5]
+    with pytest.raises(InputError, match=f"{difference}.*leave that out, or use another --out"):
+        evaluate(V1 / "store.h5", method, 2, folder, **options)
+    assert (folder / "run.json").read_bytes() == (V4 / "run-rivals/run.json").read_bytes()
 
-    fresh = evaluate(V1 / "store.h5", episodes=4, out=tmp_path / "fresh", **options)
-    assert fresh.summary() != resumed.summary()
-    with pytest.raises(InputError, match="dipa head unit_features"):
-        load_run(folder, tmp_path / "fresh")
+    run = evaluate(V1 / "store.h5", "protonet", 1, folder, **options)
+    stored = {s.method: sum(s.correct) for s in run.scores if s.method != "protonet"}
+    assert (stored, len(run.scores)) == ({"dipa": 8, "pmf@lr=0.01": 4}, 3)
+    assert "pmf@lr=0.01" in render(run)
 
 
-def test_a_run_of_a_method_derived_from_the_earlier_dipa_and_pmf_resumes(tiny_backbone, tmp_path):
-    dipa, views = choose_method("dipa", steps=1), choose_method("pmf").views
-    now = replace(dipa, head=replace(dipa.head, margin=0.2), views=replace(views, crop=0.1))
-    then = replace(now, head=ProxyAnchor(margin=0.2), views=replace(now.views, flip=0, skip=0))
-    options = {"backbone": tiny_backbone, "image_size": 32, "way": 3, "shot": 1, "query": 1}
-    evaluate(V1 / "store.h5", {"mine": then}, 1, tmp_path, **options)
-    resumed = evaluate(V1 / "store.h5", {"mine": now}, 2, tmp_path, **options)
-    assert (len(resumed.scores), resumed.manifest.methods["mine"]) == (2, then.describe())
+@pytest.mark.parametrize(
+    "manifest", sorted(DATA.glob("v*/*/run.json")), ids=lambda p: p.parent.name
+)
+def test_a_run_is_the_same_once_it_is_written_in_the_newest_format(manifest, tmp_path):
+    folder = shutil.copytree(manifest.parent, tmp_path / "run")
+    before = load_run(folder)
+    before.manifest.write(folder)
+    after = load_run(folder)
+    assert json.loads((folder / "run.json").read_text())["format_version"] == FORMAT_VERSION
+    assert (after.manifest, after.summary()) == (before.manifest, before.summary())
 
 
 def test_stored_meta_trained_weights():

@@ -11,14 +11,11 @@ from typer import Option
 from fsl_wfrm.cli import options, running
 from fsl_wfrm.cli.terminal import show_progress
 from fsl_wfrm.report.render import render
-from fsl_wfrm.results.manifest import FILE_NAME, Manifest
 from fsl_wfrm.runtime.atomic import replacing
 
 logger = logging.getLogger(__name__)
 
 _METHODS = ("protonet", "instant", "wfrm-plus")
-# The demo of an earlier release compared these, and its folder resumes with them.
-_EARLIER_METHODS = ("protonet", "ett", "fgsm-f", "wfrm")
 
 
 def demo(
@@ -48,18 +45,15 @@ def demo(
         temporary = Path(tempfile.gettempdir(), f"fsl-wfrm-demo-{secrets.token_hex(4)}.html")
         html = temporary if out is None else out / "demo.html"
     running.require_output("--html", html, (".html", ".htm"), [])
-    stored = Manifest.read(out).methods if out and (out / FILE_NAME).is_file() else {}
-    methods = _EARLIER_METHODS if stored.keys() >= set(_EARLIER_METHODS) else _METHODS
 
     logger.info("5-way 4-shot episodes of the handwritten digits that come with scikit-learn.")
-    if methods == _METHODS:
-        logger.info("protonet and instant leave the backbone frozen, and wfrm-plus fine-tunes it.")
+    logger.info("protonet and instant leave the backbone frozen, and wfrm-plus fine-tunes it.")
     with tempfile.TemporaryDirectory() as scratch, show_progress() as progress:
         store = Path(scratch) / "digits.h5"
         convert_digits(store)
         run = evaluate(
             store,
-            methods=methods,
+            methods=_METHODS,
             episodes=episodes,
             out=out,
             way=5,

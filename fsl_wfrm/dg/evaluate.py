@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,6 @@ from fsl_wfrm.dg.configurations import PERTURBATIONS, Family
 from fsl_wfrm.dg.domains.domain import Domain
 from fsl_wfrm.dg.domains.layouts import check_shared_classes, read_domains, recognise
 from fsl_wfrm.dg.domains.loading import Loaded, load, with_stores
-from fsl_wfrm.dg.earlier import family_as_begun, recipe_as_begun
 from fsl_wfrm.dg.flags import Algorithms, Options, choose_algorithms, read_options
 from fsl_wfrm.dg.jobs import Worker
 from fsl_wfrm.dg.network.backbones import choose_extractor
@@ -39,7 +37,7 @@ from fsl_wfrm.images.options import Decoding
 from fsl_wfrm.model.model import Predictor
 from fsl_wfrm.results import load_run
 from fsl_wfrm.results.domains import DomainRun
-from fsl_wfrm.results.manifest import FILE_NAME, describe_launch, stored_setting
+from fsl_wfrm.results.manifest import describe_launch, stored_setting
 from fsl_wfrm.results.recorder import Recorder
 from fsl_wfrm.runtime.arguments import Names, Numbers, StrPath, as_json, names, numbers
 from fsl_wfrm.runtime.devices import (
@@ -110,8 +108,6 @@ def evaluate_dg(
     recipe = RECIPE_OF_LAYOUT.get(layout, "default") if recipe is None else recipe
     require_choice("recipe", recipe, RECIPES)
     preset = RECIPES[recipe]
-    if backbone is None:
-        preset = recipe_as_begun(recipe, preset, Path(out))
     algorithms = choose_algorithms(algorithm, recipe)
     perturbations = _choices("perturbation", perturbation, PERTURBATIONS)
     rules = tuple(_choices("selection", selection, RULES))
@@ -157,8 +153,6 @@ def evaluate_dg(
     if perturbations == ["none"] and (idle := given.keys() & {"rho", "alpha", "clamp"}):
         raise InputError(f"--{min(idle)} does nothing without a --perturbation, such as wfrm.")
     decoding = with_stores(Decoding.of(pixel_range, bands, truncated=bool(allow_truncated)), paths)
-    if Path(out, FILE_NAME).exists():  # A run resumes on the images that it began with.
-        decoding = replace(decoding, first_page=True)
     own, hardware = Shard.parse(shard), choose_device(device)
     precision = choose_precision(precision, hardware, stored_setting(out, "precision"))
 
@@ -175,13 +169,12 @@ def evaluate_dg(
         _check_classes(domains, heterogeneous)
 
         extractor, tuned = choose_extractor(preset, backbone, weights, tune, image_size)
-        extractor = extractor.resuming(stored_setting(out, "weights"))
         tune_only(sample := extractor.build(), tuned)
         sizes, families = (sample.width, 3 * extractor.image_size**2), []
         for (label, usual), kind in product(algorithms.items(), perturbations):
             changes, settings = usual.recipe_schedules.get(recipe, {}), given | own_options[label]
             family = Family(label, usual, kind, preset, changes, settings, search, *sizes)
-            families.append(family_as_begun(recipe, family, Path(out)))
+            families.append(family)
         plan = Plan(families, groups, range(seed, seed + seeds), splits, rules, heterogeneous)
         plan.check([domain.name for domain in domains])
         loaded = _load(domains, extractor.image_size, decoding, skip_unreadable, progress)

@@ -25,6 +25,7 @@ from fsl_wfrm.dg.network.network import Network, tune_only
 from fsl_wfrm.dg.network.objective import Losses
 from fsl_wfrm.dg.network.scoring import accuracy_on, loss_on
 from fsl_wfrm.errors import DivergenceError, require_kind
+from fsl_wfrm.results.migrations import as_hashed
 from fsl_wfrm.runtime.checkpoint import Checkpoint
 from fsl_wfrm.runtime.devices import is_gpu, overriding, own_random_stream, seed_streams
 
@@ -91,7 +92,7 @@ class Training:
         """Tells a job's trainings apart. Stored checkpoints are named after it."""
         splits = (*self.sources, self.omitted)
         data = [split and (split.name, split.data.fingerprint) for split in splits]
-        content = json.dumps([self.method.describe(), data, self.seed, self.keep])
+        content = json.dumps([as_hashed(self.method.describe()), data, self.seed, self.keep])
         return hashlib.sha256(content.encode()).hexdigest()
 
     def key(self) -> Hashable:

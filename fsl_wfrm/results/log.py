@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from fsl_wfrm.errors import InputError
 from fsl_wfrm.results.manifest import FILE_NAME, Manifest
+from fsl_wfrm.results.migrations import as_hashed
 
 logger = logging.getLogger(__name__)
 
@@ -125,7 +126,7 @@ def stamp(manifest: Manifest, dataset: str, method: str) -> str | None:
 
     if dataset not in manifest.datasets or method not in manifest.methods:
         return None
-    parts = manifest.settings, manifest.datasets[dataset], manifest.methods[method]
+    parts = manifest.settings, manifest.datasets[dataset], as_hashed(manifest.methods[method])
     return hashlib.sha256(json.dumps(plain(parts), sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -147,7 +148,6 @@ def read_trials(folder: Path) -> Iterator[Trial]:
 def _read(
     folder: Path, pattern: str, parse: Callable[[Any], Record], remedy: str
 ) -> Iterator[Record]:
-    draws: dict[tuple[object, ...], tuple[object, Path]] = {}
     for path in sorted(folder.glob(pattern)):
         lines = path.read_bytes().split(b"\n")
         # Read second, because a launch that is under way writes run.json before its lines.
@@ -170,22 +170,7 @@ def _read(
                     f"{path} was made with another seed, or other settings, than {FILE_NAME} "
                     f"gives. Move it out of the folder, or restore {FILE_NAME} if that was edited."
                 )
-            for key, drawn in _draws(record):
-                first, other = draws.setdefault(key, (drawn, path))
-                if first != drawn:
-                    raise InputError(
-                        f"{other} and {path} were made with different seeds or sampling, since "
-                        f"their episode {record.index} differs. Move the stray one out."
-                    )
             yield record
-
-
-def _draws(record: Score | Trial) -> Iterator[tuple[tuple[object, ...], object]]:
-    """What a line shows of its episode, on which even lines without stamps must agree."""
-    if isinstance(record, Score):
-        yield (record.dataset, record.index, "sizes"), (record.shots, record.query)
-        if record.features:
-            yield (record.dataset, record.index, "classes"), record.features.get("classes")
 
 
 def _parse(fields: dict[str, Any]) -> Score:

@@ -9,18 +9,17 @@ from pathlib import Path
 from typing import Any, Self
 
 from fsl_wfrm.errors import InputError, first_line, require_format
+from fsl_wfrm.results.migrations import Json, upgraded
 from fsl_wfrm.runtime.arguments import StrPath, as_json
 from fsl_wfrm.runtime.atomic import replacing
 from fsl_wfrm.version import __version__
 
 FORMAT = "fsl-wfrm-run"
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 FILE_NAME = "run.json"
 DG = "dg"
 ALL_DOMAINS = "all"
 """Stands in a target's place for trainings that hold nothing out."""
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -59,10 +58,13 @@ class Manifest:
             if content["format"] != FORMAT:
                 raise ValueError("it has another format")
             require_format(path, content.get("format_version"), FORMAT_VERSION)
+            methods = {name: dict(entry) for name, entry in content["methods"].items()}
+            if content["format_version"] < 6:
+                methods = {name: upgraded(entry) for name, entry in methods.items()}
             manifest = cls(
                 settings=dict(content["settings"]),
                 datasets={name: dict(entry) for name, entry in content["datasets"].items()},
-                methods={name: dict(entry) for name, entry in content["methods"].items()},
+                methods=methods,
                 planned={name: dict(entry) for name, entry in content["planned"].items()},
                 launches=[dict(launch) for launch in content["launches"]],
             )
@@ -90,11 +92,7 @@ class Manifest:
             raise TypeError("a planned count is not a whole number")
 
     def write(self, folder: Path) -> None:
-        version = 2 if self.is_dg else 1  # The oldest that can hold it, for earlier releases.
-        is_newer = self.settings.get("tune") == "none" or "label_noise" in self.settings
-        if is_newer or self.targets != list(self.planned):
-            version = FORMAT_VERSION
-        content = {"format": FORMAT, "format_version": version, **asdict(self)}
+        content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
         with replacing(folder / FILE_NAME) as temporary:
             temporary.write_text(json.dumps(content, indent=2) + "\n")
 

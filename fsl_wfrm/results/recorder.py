@@ -17,6 +17,7 @@ from fsl_wfrm.results import log
 from fsl_wfrm.results.domains import DomainRun
 from fsl_wfrm.results.log import Score, Trial
 from fsl_wfrm.results.manifest import FILE_NAME, Manifest
+from fsl_wfrm.version import __version__
 
 logger = logging.getLogger(__name__)
 
@@ -108,11 +109,20 @@ class Recorder:
         return joined
 
     def _require_same(self, existing: Manifest) -> None:
-        if differences := existing.differences(self._manifest):
-            raise InputError(
-                f"The run in {self.folder} was made differently from this one: "
-                f"{'; '.join(differences)}. Use its settings, or another --out."
+        differences = existing.differences(self._manifest)
+        if not differences:
+            return
+        remedy = "Use its settings, or another --out."
+        releases = {launch.get("versions", {}).get("fsl-wfrm") for launch in existing.launches}
+        if releases - {__version__}:
+            remedy += (
+                " Another release began it, and what has been corrected since cannot be extended: "
+                "leave that out, or use another --out. CHANGELOG.md lists the corrections."
             )
+        raise InputError(
+            f"The run in {self.folder} was made differently from this one: "
+            f"{'; '.join(differences)}. {remedy}"
+        )
 
     def _remove_spent_checkpoints(self) -> None:
         """Those of a finished run, as a kill or a corrected setting leaves them."""

@@ -3,10 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from fsl_wfrm import evaluate
-from fsl_wfrm.episodes.convert.digits import convert_digits
 from fsl_wfrm.report import plots
-from fsl_wfrm.results import load_run
 
 
 @pytest.fixture
@@ -28,18 +25,6 @@ def test_it_ends_with_a_table_and_the_path_of_the_only_file_it_keeps(demo, tmp_p
     report = Path(outcome.err.splitlines()[-1].partition(": ")[2])
     assert [path for path in tmp_path.iterdir() if path.is_file()] == [report]
     assert "wfrm-plus" in report.read_text(encoding="utf-8")
-
-
-def test_a_folder_of_the_demo_with_four_methods_resumes_with_them(demo, tiny_backbone, tmp_path):
-    methods, folder = ["protonet", "ett", "fgsm-f", "wfrm"], tmp_path / "run"
-    convert_digits(tmp_path / "digits.h5")
-    setting = {"way": 5, "shot": 4, "query": 15, "image_size": 32, "steps": 1}
-    begun = evaluate(tmp_path / "digits.h5", methods, 1, folder, backbone=tiny_backbone, **setting)
-    assert methods_in(demo("--out", folder, "--episodes", 2)) == methods
-    scores = load_run(folder).scores
-    assert len(scores) == 8
-    assert [score for score in scores if score.index == 0] == list(begun.scores)
-    assert "fgsm-f" in (folder / "demo.html").read_text(encoding="utf-8")
 
 
 def test_the_report_never_replaces_another_kind_of_file(demo, tmp_path):

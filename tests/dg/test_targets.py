@@ -22,7 +22,6 @@ def test_with_no_target_every_domain_is_a_source(train, tree, tmp_path, cli):
     assert row["dataset"] == "all"
     assert row["accuracy"] == pytest.approx(held_out.summary()[0]["criterion"])
     assert cli("report", tmp_path / "run", "--format", "html").status == 0
-    assert json.loads((tmp_path / "run/run.json").read_text())["format_version"] == 5
 
 
 def test_the_mean_over_targets_leaves_out_the_model_of_all_domains(train):

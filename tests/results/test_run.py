@@ -137,19 +137,6 @@ def test_a_log_from_a_run_with_other_settings_is_refused(other, tmp_path):
     assert load_run(tmp_path / "a").accuracies("d", "m") == {0: 10, 1: 30}
 
 
-@pytest.mark.parametrize("change", [{"shots": [9, 1]}, {"features": {"classes": ["y", "z"]}}])
-def test_a_log_without_stamps_is_refused_if_its_episodes_differ(change, tmp_path):
-    own = write_run(tmp_path, {"m": [1], "n": [1]})
-    line = json.loads(own.read_text().splitlines()[0]) | {"features": {"classes": ["x", "y"]}}
-    del line["stamp"]
-    own.write_text(json.dumps(line) + "\n")
-    new_log(tmp_path).write_text(json.dumps(line | {"method": "n"}) + "\n")
-    assert len(load_run(tmp_path).scores) == 2
-    (stray := new_log(tmp_path)).write_text(json.dumps(line | change) + "\n")
-    with pytest.raises(InputError, match=f"{stray.name}.* different seeds"):
-        load_run(tmp_path)
-
-
 def test_manifests_that_do_not_differ_give_the_same_stamp():
     first = Manifest({"seed": 1, "way": None}, {"d": {}}, {"m": {"rho": [10], "lr": 0.5}}, {}, [])
     second = replace(first, settings={"seed": 1}, methods={"m": {"lr": 0.5, "rho": [10.0]}})

@@ -86,8 +86,6 @@ class Algorithm(ABC):
     """By a recipe's name, the fields that have other defaults under it."""
     recipe_schedules: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Likewise, where its schedule differs from the recipe's."""
-    added: ClassVar[Mapping[str, Any]] = {}
-    """The fields that runs before format 5 lack, with the values that those runs stand for."""
 
     def start(self, learner: Learner) -> None:  # noqa: B027
         """Give the learner what `step` needs beside the network and its optimiser."""
@@ -115,8 +113,7 @@ class Algorithm(ABC):
         return last
 
     def describe(self) -> dict[str, Any]:
-        own = {name: v for name, v in asdict(self).items() if (name, v) not in self.added.items()}
-        return {"type": type(self).__name__, **own}
+        return {"type": type(self).__name__, **asdict(self)}
 
 
 def set_rate(optimiser: Optimizer, rate: float) -> None:

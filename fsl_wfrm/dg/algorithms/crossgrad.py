@@ -18,12 +18,9 @@ class CrossGrad(Algorithm):
     clip: float = 0.1
     mix: float = 0.5
     """The perturbed images' weight in both losses."""
-    normalised: bool = True
-    """Whether the step is taken on normalised pixels, as Dassl's is, or on those from 0 to 1."""
 
     needs: ClassVar = "pixels"
     shares: ClassVar = ("mix",)
-    added: ClassVar = {"normalised": False}
 
     def least_sources(self) -> int:
         return 2
@@ -47,6 +44,7 @@ class CrossGrad(Algorithm):
         images, clip = batch.images.detach().requires_grad_(), self.clip
         with network.keeping_statistics():
             (gradient,) = torch.autograd.grad(network.plain_loss(batch.showing(images)), images)
-        # Pixels are σ·z + μ, so σ turns their gradient into z's, and a step in z into theirs.
-        unit = network.extractor.get_buffer("std") if self.normalised else 1
+        # The step is on normalised pixels z, as in Dassl. Ours are σ·z + μ, so σ turns their
+        # gradient into z's, and a step in z into theirs.
+        unit = network.extractor.get_buffer("std")
         return batch.images + self.strength * unit * (unit * gradient).clamp(-clip, clip)

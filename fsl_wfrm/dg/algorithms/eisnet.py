@@ -32,12 +32,9 @@ class EISNet(Algorithm):
     negatives: int = 256
     grey: float = 0.1
     """The chance that a tile loses its colour."""
-    as_released: bool = True
-    """As in the authors' code, the momentum copy evaluates, and its keys are queued at once."""
 
     needs: ClassVar = "pixels"
     shares: ClassVar = ("unshuffled", "momentum", "grey")
-    added: ClassVar = {"grey": 0.0, "as_released": False}
 
     def __post_init__(self) -> None:
         require_integer("The option queue", self.queue, 1)
@@ -61,12 +58,10 @@ class EISNet(Algorithm):
         puzzles = torch.randint(PERMUTATIONS + 1, labels.shape)
         puzzles = upload(puzzles * (torch.rand(labels.shape) >= self.unshuffled), device)
         keys = self._keys(learner, batch)
-        queue = learner.queue, learner.queue_labels
+        # As in the authors' code, the keys are queued before their own loss.
         learner.queue = torch.cat([learner.queue, keys])[-self.queue :]
         queued = torch.cat([learner.queue_labels, upload(labels, device)])
         learner.queue_labels = queued[-self.queue :]
-        if self.as_released:
-            queue = learner.queue, learner.queue_labels
 
         images = batch.images
         if self.grey:
@@ -74,14 +69,14 @@ class EISNet(Algorithm):
         losses = learner.losses(batch.showing(shuffle_tiles(images, learner.orders[puzzles])))
         jigsaw = F.cross_entropy(learner.jigsaw(losses.features), puzzles)
         anchors = F.normalize(learner.embed(losses.features))
-        triplet = triplet_loss(anchors, keys, labels, *queue, self)
+        triplet = triplet_loss(anchors, keys, labels, learner.queue, learner.queue_labels, self)
         loss = self.jigsaw_weight * jigsaw + self.triplet_weight * triplet
         descend(learner.optimiser, losses.mixed.mean() + loss)
         return losses
 
     @torch.no_grad()
     def _keys(self, learner: Learner, batch: Batch) -> Tensor:
-        follower, leader = learner.follower.train(not self.as_released), self._leader(learner)
+        follower, leader = learner.follower.eval(), self._leader(learner)
         for slow, fast in zip(follower.parameters(), leader.parameters(), strict=True):
             slow.lerp_(fast, 1 - self.momentum)
         return F.normalize(follower(batch.images))

@@ -89,7 +89,6 @@ class FeatureCritic(Algorithm):
             "milestones": ((5 / 30, 5), (12 / 30, 10), (15 / 30, 50), (20 / 30, 100)),
         }
     }
-    added: ClassVar = {"whole_batch": False, "quiet_start": False, "virtual_lr": 0.0}
 
     def __post_init__(self) -> None:
         require_integer("The option hidden", self.hidden, 1)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -52,16 +52,6 @@ class Extractor:
         frozen = backbone.fingerprint() if backbone.is_plain_vit else None
         header = json.dumps([backbone.architecture or {"type": "offsets"}, frozen], sort_keys=True)
         return hash_weights(header, self.weights or {})
-
-    def resuming(self, fingerprint: str | None) -> Self:
-        """As the run that has this fingerprint loaded it, if that was one of the other ways."""
-        if fingerprint in (None, self.fingerprint()):
-            return self
-        other = self.backbone.antialiased(not self.backbone.conventions.antialias_positions)
-        # Early files of weights lack batch normalisation's counters, which loading fills in.
-        uncounted = {k: v for k, v in (self.weights or {}).items() if "batches_tracked" not in k}
-        ways = replace(self, backbone=other), replace(self, weights=uncounted or None)
-        return next((way for way in ways if way.fingerprint() == fingerprint), self)
 
     def model(
         self, readout: Readout | None, classes: tuple[Label, ...], training: dict[str, Any]

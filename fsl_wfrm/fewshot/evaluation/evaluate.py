@@ -14,7 +14,6 @@ from fsl_wfrm.episodes.opening import require_outside
 from fsl_wfrm.episodes.sampling import PROTOCOLS, default_image_sampling
 from fsl_wfrm.episodes.spec import split_name
 from fsl_wfrm.errors import InputError, require_choice
-from fsl_wfrm.fewshot.earlier import rows_as_begun
 from fsl_wfrm.fewshot.evaluation.episodes import Scorer, Task, count_passes
 from fsl_wfrm.fewshot.evaluation.noise import require_attainable
 from fsl_wfrm.fewshot.methods import paper as preset
@@ -80,7 +79,6 @@ def evaluate(
     lr = PAPER if paper and lr is None else lr
     known = SEEN_DATASETS if seen is None else [n for n in names("--seen", seen) if n != "none"]
     chosen = choose_rows(methods, known, steps=steps, lr=lr, rho=rho, alpha=alpha)
-    chosen = chosen if out is None else rows_as_begun(chosen, Path(out))
     paths = [stores] if isinstance(stores, str | os.PathLike) else list(stores)
     if not paths or not chosen:
         raise InputError("Give at least one store and one method.")
@@ -115,7 +113,7 @@ def evaluate(
         counts = {name: sampler.count(episodes) for name, sampler in samplers.items()}
         if backbone is None:
             backbone = preset.BACKBONE if paper else "dinov2-small"
-        weights = load_backbone(backbone, image_size).resuming(stored_setting(out, "weights"))
+        weights = load_backbone(backbone, image_size)
         if paper:
             preset.explain_weights(weights)
         encoder = make_encoder(weights, image_size, hardware, PRECISIONS[precision])
@@ -142,12 +140,12 @@ def evaluate(
             rows = {row: choice.on(name, rate) for row, choice in chosen.items()}
             indices = own.indices(counts[name])
             work.append(_remaining_tasks(name, sampler, rows, indices, done, label_noise))
-        logger.info(
-            "%s at %d pixels, in %s on %s. %d scores to make%s.",
-            *(weights.name, image_size, precision, device_name(hardware)),
-            sum(len(task.methods) for tasks in work for task in tasks),
-            f", beside the {len(done)} already in {out}" if done else "",
+        setting = (
+            f"{weights.name} at {image_size} pixels, in {precision} on {device_name(hardware)}"
         )
+        left = sum(len(task.methods) for tasks in work for task in tasks)
+        beside = f", beside the {len(done)} already in {out}" if done else ""
+        logger.info("%s. %d scores to make%s.", setting, left, beside)
 
         tuned = [method for tasks in work for task in tasks for method in task.tuned]
         if wants_compiling(compile, hardware, sum(method.schedule.steps for method in tuned)):

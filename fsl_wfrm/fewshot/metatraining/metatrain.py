@@ -107,8 +107,8 @@ def metatrain(
         training, state = _finished(path, overwrite), checkpoint.read()
         for earlier in filter(None, (training, state)):
             earlier["settings"].setdefault("recipe", "plain")  # Older files name no recipe.
-        begun = stored["settings"] if (stored := state or training) and not overwrite else {}
-        start = start.resuming(begun.get("weights"))
+        previous = None if overwrite else state or training
+        begun = previous["settings"] if previous else {}
         precision = choose_precision(precision, hardware, begun.get("precision"))
         settings = as_json(
             {"data": sources.fingerprint, "weights": start.fingerprint(), "recipe": recipe}

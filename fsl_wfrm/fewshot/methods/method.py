@@ -30,12 +30,6 @@ from fsl_wfrm.runtime.arguments import as_json
 logger = logging.getLogger(__name__)
 
 _KINDS = {"perturbation": Perturbation, "schedule": Schedule, "views": Views, "blend": Blend}
-# Described only where they are set, so that runs stored without them still compare equal.
-_OPTIONAL = {
-    Schedule: ("head_lr_ratio", "optimiser"),
-    ProxyAnchor: ("unit_features",),
-    Views: ("flip", "skip"),
-}
 
 
 @dataclass(frozen=True)
@@ -81,16 +75,10 @@ class Method:
     def describe(self) -> dict[str, Any]:
         """Every setting, as JSON, for storing beside the results."""
         required = ("head", "schedule")
-        described: dict[str, Any] = {
+        return {
             role: None if part is None and role not in required else _describe(role, part)
             for role, part in self.parts().items()
         }
-        for role, part in self.parts().items():
-            for kind, names in _OPTIONAL.items():
-                for name in names if isinstance(part, kind) else ():
-                    if getattr(part, name) == getattr(kind, name):
-                        del described[role][name]
-        return {k: part for k, part in described.items() if part or k not in ("views", "blend")}
 
 
 def _describe(role: str, part: Any) -> dict[str, Any]:
@@ -188,5 +176,7 @@ def require_runnable(name: str, method: Method, encoder: Encoder) -> None:
     if isinstance(method.views, Regions) and method.schedule.steps <= method.views.warm_up:
         logger.warning(
             "%s weighs no image in its first %d steps, and has only %d. Raise --steps.",
-            *(name, method.views.warm_up, method.schedule.steps),
+            name,
+            method.views.warm_up,
+            method.schedule.steps,
         )
