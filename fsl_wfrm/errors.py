@@ -1,28 +1,17 @@
 """The errors that a user can act on."""
 
-import inspect
 import math
-import os
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from numbers import Integral, Real
-from traceback import walk_tb
 from typing import TypeVar
 
 T = TypeVar("T")
 
 MAX_COUNT = 10_000_000
-"""For any whole number but those below. Beyond these, a slip of the keyboard would hang a run."""
-_OTHER_MAXIMA = {
-    "--validation-episodes": 100_000,
-    "--epochs": 100_000,
-    "--batch-size": 100_000,
-    "--seeds": 1_000,
-    "--search": 1_000,
-    # These cost nothing, however large.
-    **dict.fromkeys(("--seed", "--top-k", "--validate-every", "An episode's index"), math.inf),
-}
+"""Beyond it, a slip of the keyboard would hang a run."""
+_UNLIMITED = ("--seed", "--top-k", "An episode's index")
 MAX_NUMBER = 1e35
 """Short of float32's largest, 3e38, since an optimiser multiplies its rate before it casts it."""
 _NO_MEMORY = re.compile(
@@ -33,43 +22,9 @@ _NO_MEMORY = re.compile(
 class InputError(ValueError):
     """A setting or a file cannot be used. The message names the cause and the remedy."""
 
-    def __str__(self) -> str:
-        return _with_parameters(self, super().__str__())
-
 
 class DivergenceError(ArithmeticError):
     """A loss or a prediction was not finite, so there is no result."""
-
-    def __str__(self) -> str:
-        return _with_parameters(self, super().__str__())
-
-
-def _with_parameters(error: Exception, message: str) -> str:
-    """Messages name flags. One that has left the package adds the called function's parameters.
-
-    A traceback starts where its error was caught. So an error that the command line prints, or
-    that another of ours quotes, stays as it was written.
-    """
-    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
-    ours = [f for f in frames if f.f_globals.get("__name__", "").startswith("fsl_wfrm.")]
-    if not ours or ours[0] is frames[0]:
-        return message
-    called = inspect.getargvalues(ours[0])
-    given = {name: called.locals.get(name) for name in called.args}
-    given |= getattr(given.get("self"), "__dict__", {})  # An estimator's parameters.
-
-    # What the caller gave, and what stands in quotes, is their text even if it looks like a flag.
-    text = message
-    for value in given.values():
-        for item in value if isinstance(value, list | tuple) else [value]:
-            if isinstance(item, str | os.PathLike) and "--" in str(item):
-                text = text.replace(str(item), "")
-    pairs = {}
-    for flag in re.findall(r'"[^"]*"|(?<!\S)(--[a-z-]+)(?=[.,;:]?(?:\s|$))', text):
-        name = flag[2:].replace("-", "_")
-        if flag and (found := [known for known in (name, f"{name}s") if known in given]):
-            pairs[flag] = f"{flag} is `{found[0]}`"
-    return f"{message} In Python, {', '.join(pairs.values())}." if pairs else message
 
 
 def require_choice(what: str, value: object, choices: Collection[str]) -> None:
@@ -77,11 +32,11 @@ def require_choice(what: str, value: object, choices: Collection[str]) -> None:
         raise InputError(f'Unknown {what} "{value}". Choose from: {", ".join(choices)}.')
 
 
-def require_integer(flag: str, value: object, minimum: int, maximum: int | None = None) -> None:
+def require_integer(flag: str, value: object, minimum: int, maximum: float = MAX_COUNT) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise InputError(f"{flag} must be a whole number of at least {minimum}, not {value!r}.")
     _require_at_most(
-        flag, value, _OTHER_MAXIMA.get(flag, MAX_COUNT) if maximum is None else maximum
+        flag, value, math.inf if flag in _UNLIMITED and maximum == MAX_COUNT else maximum
     )
 
 

@@ -1,6 +1,7 @@
 """Leave-one-domain-out evaluation, from paths and flags to a run folder."""
 
 import logging
+import math
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -116,9 +117,9 @@ def evaluate_dg(
     seeds = preset.seeds if seeds is None else seeds
     search = preset.search if search is None else search
     require_choice("splits", splits, SPLITS)
-    require_integer("--seed", seed, 0)
-    require_integer("--seeds", seeds, 1)
-    require_integer("--search", search, 1)
+    require_integer("--seed", seed, 0, math.inf)
+    require_integer("--seeds", seeds, 1, 1000)
+    require_integer("--search", search, 1, 1000)
     require_between("--checkpoint-seconds", checkpoint_seconds, 0)
     if search > 1 and not preset.space:
         raise InputError(

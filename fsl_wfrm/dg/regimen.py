@@ -54,12 +54,15 @@ class Regimen:
         require_positive("--lr", self.lr)
         require_between("--weight-decay", self.weight_decay, 0)
         require_between("--dropout", self.dropout, 0, 0.99)
-        require_integer("--batch-size", self.batch_size, 2)
+        require_integer("--batch-size", self.batch_size, 2, 100_000)
         if self.classifier_weight_decay is not None:
             require_between("--classifier-weight-decay", self.classifier_weight_decay, 0)
-        for name in ("steps", "epochs", "validate_every"):
-            if getattr(self, name) is not None:
-                require_integer(f"--{name.replace('_', '-')}", getattr(self, name), 1)
+        if self.steps is not None:
+            require_integer("--steps", self.steps, 1)
+        if self.epochs is not None:
+            require_integer("--epochs", self.epochs, 1, 100_000)
+        if self.validate_every is not None:
+            require_integer("--validate-every", self.validate_every, 1, math.inf)
 
     def batch_sizes(self, sources: int) -> tuple[int, ...]:
         if not self.shared_batch:

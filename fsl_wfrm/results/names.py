@@ -7,7 +7,7 @@ from fsl_wfrm.errors import InputError
 SETTINGS = ("steps", "lr", "rho", "alpha")
 
 
-def split_name(name: str) -> tuple[str, dict[str, float]]:
+def parse_name(name: str) -> tuple[str, dict[str, float]]:
     base, *items = map(str.strip, name.split("@"))
     settings = {}
     for setting, _, value in (item.partition("=") for item in items):
@@ -23,6 +23,9 @@ def split_name(name: str) -> tuple[str, dict[str, float]]:
     return base, settings
 
 
+split_name = parse_name
+
+
 def join_name(base: str, settings: Mapping[str, float]) -> str:
     """The same settings always give the same name, however they were written."""
     values = ((key, repr(float(settings[key]) + 0)) for key in SETTINGS if key in settings)
@@ -31,4 +34,4 @@ def join_name(base: str, settings: Mapping[str, float]) -> str:
 
 def stored_name(name: str, known: Collection[str]) -> str:
     """`name` as a run would have stored it."""
-    return name if name in known or "@" not in str(name) else join_name(*split_name(name))
+    return name if name in known or "@" not in str(name) else join_name(*parse_name(name))

@@ -21,7 +21,7 @@ from fsl_wfrm.episodes import Sampler, Store
 from fsl_wfrm.episodes.convert import convert
 from fsl_wfrm.fewshot.chunks import Chunking
 from fsl_wfrm.fewshot.evaluation.episodes import decode
-from fsl_wfrm.fewshot.metatraining.recipes import RECIPES
+from fsl_wfrm.fewshot.metatraining.recipes import META_RECIPES
 from fsl_wfrm.fewshot.metatraining.sources import Sources
 from fsl_wfrm.fewshot.metatraining.trainer import MetaTrainer
 from fsl_wfrm.fewshot.methods.method import METHODS
@@ -60,7 +60,7 @@ def train(store, tiny_backbone, tmp_path):
 def test_steps_equal_a_plain_protonets_on_timm(head, store, tiny_backbone):
     backbone = load_backbone(tiny_backbone)
     encoder = ViTEncoder(backbone, 32, dtype=torch.float64)
-    ours = MetaTrainer(backbone, encoder, METHODS[head], RECIPES["plain"], None)
+    ours = MetaTrainer(backbone, encoder, METHODS[head], META_RECIPES["plain"], None)
     model = copy.deepcopy(backbone.model).double().requires_grad_()
     optimiser = torch.optim.Adam(model.parameters(), lr=1e-3)
     with Store(store) as data:
@@ -81,7 +81,7 @@ def test_steps_equal_a_plain_protonets_on_timm(head, store, tiny_backbone):
 def test_pmf_steps_equal_sgd_by_hand_on_timm_even_in_chunks(store, tiny_backbone):
     backbone = load_backbone(tiny_backbone)
     encoder = ViTEncoder(backbone, 32, dtype=torch.float64)
-    ours = MetaTrainer(backbone, encoder, METHODS["protonet"], RECIPES["pmf"], None)
+    ours = MetaTrainer(backbone, encoder, METHODS["protonet"], META_RECIPES["pmf"], None)
     ours.chunking = Chunking(size=5, held=5)
     model = copy.deepcopy(backbone.model).double().requires_grad_()
     scale = torch.tensor(10.0, dtype=torch.float64, requires_grad=True)
@@ -104,7 +104,7 @@ def test_pmf_steps_equal_sgd_by_hand_on_timm_even_in_chunks(store, tiny_backbone
 
 
 def test_pmfs_rate_is_timms_cosine_schedule():
-    pmf = RECIPES["pmf"]
+    pmf = META_RECIPES["pmf"]
     optimiser = torch.optim.SGD([torch.zeros(1)], lr=5e-4 / 8)
     theirs = CosineLRScheduler(optimiser, 100, lr_min=1e-6, warmup_t=5, warmup_lr_init=1e-6)
     for epoch in range(100):
@@ -133,7 +133,7 @@ def test_pmfs_views_are_distributed_as_torchvisions():
 
     torch.manual_seed(0)
     rng = np.random.default_rng(0)
-    ours = [describe(RECIPES["pmf"].augmentation(image, 8, rng)) for _ in range(500)]
+    ours = [describe(META_RECIPES["pmf"].augmentation(image, 8, rng)) for _ in range(500)]
     theirs = [describe(reference(image)) for _ in range(500)]
     assert stats.ks_2samp(ours, theirs, method="asymp").pvalue.min() > 0.001
 
@@ -184,7 +184,7 @@ def test_several_sources_are_validated_by_their_mean(train, store, small_store, 
 
 
 def test_the_rate_rises_for_a_tenth_and_then_falls():
-    rate_share = partial(RECIPES["plain"].rate, 1)
+    rate_share = partial(META_RECIPES["plain"].rate, 1)
     shares = [rate_share(step, 100) for step in range(100)]
     assert shares[:10] == pytest.approx(np.arange(1, 11) / 10)
     assert shares[9:] == sorted(shares[9:], reverse=True)

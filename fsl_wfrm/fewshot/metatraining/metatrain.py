@@ -1,6 +1,7 @@
 """From stores' training splits to weights that `--backbone` loads."""
 
 import logging
+import math
 import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
@@ -16,7 +17,7 @@ from fsl_wfrm.episodes import open_store
 from fsl_wfrm.episodes.opening import require_outside
 from fsl_wfrm.errors import InputError, require_choice, require_integer, require_positive
 from fsl_wfrm.fewshot.evaluation.episodes import episodes_ahead
-from fsl_wfrm.fewshot.metatraining.recipes import RECIPES
+from fsl_wfrm.fewshot.metatraining.recipes import META_RECIPES
 from fsl_wfrm.fewshot.metatraining.sources import Sources
 from fsl_wfrm.fewshot.metatraining.trainer import MetaTrainer
 from fsl_wfrm.fewshot.methods.method import METHODS
@@ -78,16 +79,16 @@ def metatrain(
     paths = [store] if isinstance(store, str | os.PathLike) else list(store)
     if not paths:
         raise InputError("Give at least one store to train on.")
-    require_choice("recipe", recipe, RECIPES)
+    require_choice("recipe", recipe, META_RECIPES)
     require_choice("head", head, HEADS)
-    if RECIPES[recipe].learned_scale is not None and head != "cosine":
+    if META_RECIPES[recipe].learned_scale is not None and head != "cosine":
         raise InputError(f"--recipe {recipe} learns a scale for cosines. Leave out --head.")
-    lr = RECIPES[recipe].lr if lr is None else lr
+    lr = META_RECIPES[recipe].lr if lr is None else lr
     require_choice("--compile", compile, COMPILE_CHOICES)
     require_positive("--lr", lr)
     require_integer("--episodes", episodes, 1)
-    require_integer("--validate-every", validate_every, 1)
-    require_integer("--validation-episodes", validation_episodes, 1)
+    require_integer("--validate-every", validate_every, 1, math.inf)
+    require_integer("--validation-episodes", validation_episodes, 1, 100_000)
     path, limit, hardware = Path(out), parse_size(max_memory), choose_device(device)
     require_choice("precision", precision, ["auto", *PRECISIONS])
     require_outside(path, paths)
@@ -123,7 +124,7 @@ def metatrain(
 
         temporary = stack.enter_context(replacing(path, alone=True))
         encoder = make_encoder(start, image_size, hardware, PRECISIONS[precision])
-        trainer = MetaTrainer(start, encoder, METHODS[HEADS[head]], RECIPES[recipe], limit)
+        trainer = MetaTrainer(start, encoder, METHODS[HEADS[head]], META_RECIPES[recipe], limit)
         if state and not (overwrite and state["settings"] != settings):
             _require_same(checkpoint.path, state["settings"], settings)
             trainer.restore(state)
@@ -158,17 +159,17 @@ def _train(
     progress: OnProgress,
 ) -> None:
     count, recipe = settings["episodes"], trainer.recipe
-    held_out = sources.held_out(settings["validation_episodes"])
+    validation_episodes = sources.validation_episodes(settings["validation_episodes"])
     load = partial(sources.load, size=trainer.encoder.image_size, augmentation=recipe.augmentation)
     meter = Meter("meta-training", count - trainer.done, progress)
     if not trainer.validations:
-        trainer.validate(held_out)
+        trainer.validate(validation_episodes)
     left = range(trainer.done, count)
     with closing(map_ahead(load, left, episodes_ahead(trainer.encoder.device))) as loaded:
         for episode, pixels in loaded:
             loss = trainer.step(episode, pixels, recipe.rate(settings["lr"], trainer.done, count))
             if trainer.done % settings["validate_every"] == 0 or trainer.done == count:
-                trainer.validate(held_out)
+                trainer.validate(validation_episodes)
             save()
             best = trainer.validations[trainer.selected]
             meter.note = f"episode {trainer.done}, loss {loss:.3f}, best validation {best:.2f}%"

@@ -38,7 +38,7 @@ def pmf_rate(lr: float, step: int, steps: int) -> float:
     return floor + (lr - floor) * share
 
 
-RECIPES = {
+META_RECIPES = {
     "plain": MetaRecipe(
         partial(torch.optim.Adam, fused=True), lr=2e-5, rate=plain_rate, max_gradient_norm=1.0
     ),

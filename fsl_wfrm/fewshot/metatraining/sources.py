@@ -14,7 +14,7 @@ from fsl_wfrm.errors import InputError
 from fsl_wfrm.fewshot.evaluation.episodes import decode
 from fsl_wfrm.images.augment import Augmentation
 
-HeldOut = Sequence[tuple[Store, Sequence[Episode]]]
+ValidationEpisodes = Sequence[tuple[Store, Sequence[Episode]]]
 
 
 class Sources:
@@ -35,7 +35,7 @@ class Sources:
         joined = "".join(store.fingerprint for store in self.stores)
         return joined if len(self.stores) == 1 else hashlib.sha256(joined.encode()).hexdigest()
 
-    def held_out(self, count: int) -> HeldOut:
+    def validation_episodes(self, count: int) -> ValidationEpisodes:
         """The first `count` validation episodes of each store."""
         return [
             (store, [sampler.episode(index) for index in range(count)])

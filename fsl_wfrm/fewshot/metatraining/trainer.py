@@ -20,7 +20,7 @@ from fsl_wfrm.errors import DivergenceError
 from fsl_wfrm.fewshot.chunks import Chunking
 from fsl_wfrm.fewshot.evaluation.episodes import Scorer, Task
 from fsl_wfrm.fewshot.metatraining.recipes import MetaRecipe
-from fsl_wfrm.fewshot.metatraining.sources import HeldOut
+from fsl_wfrm.fewshot.metatraining.sources import ValidationEpisodes
 from fsl_wfrm.fewshot.methods.instant import Instant
 from fsl_wfrm.fewshot.methods.method import Method
 from fsl_wfrm.model.readout import cosine_logits
@@ -94,7 +94,7 @@ class MetaTrainer:
         self.done += 1
         return float(loss)
 
-    def validate(self, held_out: HeldOut) -> None:
+    def validate(self, validation_episodes: ValidationEpisodes) -> None:
         """Score the weights as `evaluate` would, and keep them if they are the best yet."""
         old, edits = self.encoder, self.adapter().edits
         weights = {name: value.detach().to("cpu", copy=True) for name, value in edits.items()}
@@ -103,7 +103,9 @@ class MetaTrainer:
             replace(self.backbone, model=model), old.image_size, old.device, old.dtype
         )
         try:
-            self.validations[self.done] = fmean(self._accuracy(encoder, *each) for each in held_out)
+            self.validations[self.done] = fmean(
+                self._accuracy(encoder, *each) for each in validation_episodes
+            )
         except DivergenceError as error:
             if not self.done:
                 raise

@@ -8,7 +8,7 @@ from typing import Any
 from fsl_wfrm.errors import InputError, require_between, require_choice
 from fsl_wfrm.fewshot.methods import paper
 from fsl_wfrm.fewshot.methods.method import METHODS, ON_SEEN_DATA, SEEN_DATASETS, Method
-from fsl_wfrm.results.names import join_name, split_name
+from fsl_wfrm.results.names import join_name, parse_name
 from fsl_wfrm.risk import PERTURBATIONS, WFRM, with_strength
 from fsl_wfrm.runtime.arguments import as_list
 
@@ -33,7 +33,7 @@ def choose_method(
     given = {"steps": steps, "lr": lr, "rho": rho, "alpha": alpha}
     if isinstance(name, Method):
         return _configured(name, given)
-    base, own = split_name(str(name))
+    base, own = parse_name(str(name))
     method = _named(base, ON_SEEN_DATA if seen else METHODS)
     if lacking := [setting for setting in own if not _has(method, setting)]:
         raise InputError(f'The method {base} has no {lacking[0]}. Leave it out of "{name}".')
@@ -74,9 +74,9 @@ def choose_rows(
     values = {setting: _values(setting, value) for setting, value in given.items()}
     rows: dict[str, Choice] = {}
     for label, source in _labelled(methods):
-        base, shown = split_name(label)
+        base, shown = parse_name(label)
         start = choose_method(source)
-        own = {} if isinstance(source, Method) else split_name(str(source))[1]
+        own = {} if isinstance(source, Method) else parse_name(str(source))[1]
         if shown and source != label:
             raise InputError(f'Leave the @ out of the name "{label}", and set the method itself.')
         used = {k: v for k, v in values.items() if k not in own and _has(start, k)}
