@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fsl_wfrm.fewshot.evaluation.evaluate import evaluate
     from fsl_wfrm.fewshot.fitting.classifier import FewShotClassifier
     from fsl_wfrm.fewshot.metatraining.metatrain import metatrain
-    from fsl_wfrm.model.dgmodel import DGModel
+    from fsl_wfrm.model.stored import DGModel
     from fsl_wfrm.risk import FGSM, PGD, WFRM, wfrm_loss
 
 __all__ = [
@@ -33,7 +33,7 @@ __all__ = [
 
 # Importing torch takes seconds, which `--help` and `report` should not pay.
 _LAZY = {
-    "DGModel": "fsl_wfrm.model.dgmodel",
+    "DGModel": "fsl_wfrm.model.stored",
     "FGSM": "fsl_wfrm.risk",
     "FewShotClassifier": "fsl_wfrm.fewshot.fitting.classifier",
     "PGD": "fsl_wfrm.risk",

@@ -40,13 +40,10 @@ class Inference:
     def __init__(self, path: Path, backbone: str | None, device: str, precision: str) -> None:
         from fsl_wfrm.images.decoding import UnreadableImage
         from fsl_wfrm.model.file import ModelFile
-        from fsl_wfrm.model.model import Predictor
-        from fsl_wfrm.runtime.devices import PRECISIONS, choose_device, choose_precision
+        from fsl_wfrm.model.stored import StoredModel
 
-        self.file, hardware = ModelFile.read(path), choose_device(device)
-        dtype = PRECISIONS[choose_precision(precision, hardware)]
-        self.model = self.file.model(backbone)
-        self.predictor = Predictor(self.model, hardware, dtype)
+        self.estimator = StoredModel(ModelFile.read(path), backbone, device, precision)
+        self.model, self.predictor = self.estimator._fitted(), self.estimator._predictor()
         self._unreadable: list[UnreadableImage] = []
 
     def on_paths(self, paths: Sequence[Path], *, quiet: bool = False) -> Iterator["Prediction"]:

@@ -39,7 +39,7 @@ def score(
         running.require_output("--html", html, (".html", ".htm"), [model, labelled])
     from fsl_wfrm.images.datasets import read_labelled
     from fsl_wfrm.inspection.gallery import Gallery
-    from fsl_wfrm.model.file import require_replaceable, save_model
+    from fsl_wfrm.model.file import require_replaceable
     from fsl_wfrm.model.scorecard import Scorecard, class_indices
 
     if calibrate_into is not None:
@@ -69,5 +69,5 @@ def score(
         write_scores(html, f"{model.name} on {labelled.resolve().name}", card, mistakes, truths)
         logger.info("Wrote %s.", html)
     if calibrate_into is not None:
-        save_model(card.calibrated(), calibrate_into, embed_backbone=inference.file.has_backbone)
+        inference.estimator._adopt(card.calibrated()).save(calibrate_into)
         logger.info("Wrote %s.", calibrate_into)

@@ -14,12 +14,13 @@ from torch import Tensor
 
 from fsl_wfrm.errors import InputError
 from fsl_wfrm.model.model import Model, Predictor
-from fsl_wfrm.runtime.atomic import replacing
+from fsl_wfrm.runtime.atomic import replacing, require_writable
 from fsl_wfrm.runtime.devices import readable_tf32
 
 logger = logging.getLogger(__name__)
 
 FORMAT = "fsl-wfrm-onnx"
+FORMAT_VERSION = 2
 OPSET = 20  # The first with an operator for GELU.
 
 _LARGEST_FILE = 2**31
@@ -50,8 +51,7 @@ def export_onnx(
     if reject is not None:
         model.require_classes(reject)
         names, reject = [*names, "familiarity", "rejected"], float(reject)
-    if path.is_file() and path.stat().st_size and path.suffix.lower() != ".onnx":
-        raise InputError(f"{path} exists and is not an .onnx file. Choose another name.")
+    require_writable(path, kind="an ONNX model")
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
         raise InputError(
             f"Exporting needs {', '.join(missing)}. Install the `onnx` extra: run "
@@ -89,7 +89,7 @@ def export_onnx(
         proto,
         {
             "format": FORMAT,
-            "format_version": "1" if len(names) == 1 else "2",
+            "format_version": str(FORMAT_VERSION),
             "classes": json.dumps(model.classes),
             "preprocessing": json.dumps(model.preprocessing()),
         }

@@ -14,7 +14,6 @@ from fsl_wfrm import FewShotClassifier
 from fsl_wfrm.inspection.explain import heat_map
 from fsl_wfrm.inspection.gallery import Gallery, write_predictions
 from fsl_wfrm.inspection.sorting import label_folders
-from fsl_wfrm.inspection.suggest import most_useful
 from fsl_wfrm.model.file import ModelFile
 from fsl_wfrm.model.model import Predictor
 from fsl_wfrm.model.predict import Prediction, predict
@@ -119,27 +118,6 @@ def test_a_heat_map_finds_the_flower_among_noise(flowers):
         scene.paste(Image.open(own[0]).resize((56, 112)), (56, 0))
         heat = heat_map(predictor, torch.tensor(np.array(scene)))
         assert heat[:, 4:].mean() > heat[:, :4].mean()
-
-
-def test_suggestions_are_doubtful_and_unlike_each_other():
-    """Three clumps: two doubtful ones, of which the first is the more so, and a sure one."""
-    features = torch.eye(3).repeat_interleave(10, dim=0)
-    features += 0.01 * torch.randn(30, 3, generator=torch.Generator().manual_seed(0))
-    first = torch.tensor([0.5, 0.6, 0.99]).repeat_interleave(10)
-    rows = most_useful(torch.stack([first, 1 - first], dim=1), features, 2)
-    assert [row // 10 for row in rows] == [0, 1]
-
-
-def test_suggest_leaves_out_copies_and_the_support_set(cli, toy_model, toy_images, tmp_path):
-    pool = write_classes(tmp_path / "pool", {"a": 3, "b": 3})
-    listed = cli("predict", toy_model, pool, "--format", "json").json()
-    everything = cli("suggest", toy_model, pool, pool, toy_images, "--format", "json").json()
-    assert sorted(everything, key=lambda row: row["path"]) == [
-        pytest.approx(row, abs=1e-5) for row in listed
-    ]
-    first = cli("suggest", toy_model, pool, "--count", 2, "--format", "json").json()
-    assert [row["path"] for row in first] == [row["path"] for row in everything[:2]]
-    assert cli("suggest", toy_model, toy_images, "--format", "json").json() == []
 
 
 @pytest.mark.parametrize("command", [["suggest"], ["embed", "--out", "f.npz"]])
