@@ -6,10 +6,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from fsl_wfrm.cli import options
+from fsl_wfrm.cli import options, running
 from fsl_wfrm.cli.terminal import show_progress
 from fsl_wfrm.errors import InputError, require_between, require_integer
-from fsl_wfrm.runtime.atomic import replacing, require_writable
+from fsl_wfrm.report.tables import aligned
 
 logger = logging.getLogger(__name__)
 
@@ -37,11 +37,9 @@ def invert(
     require_integer("--thumbnail", thumbnail, 0)
     require_between("--smoothness", smoothness, 0)
     require_between("--rho", rho or 0, 0)
-    if out.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"--out takes the name of a page to write, ending in .html: not {out}.")
-    require_writable(out, inputs=[model, *images], kind="an HTML page")
+    running.require_output("--out", out, (".html", ".htm"), [model, *images])
     from fsl_wfrm.inspection.inversion import invert_images
-    from fsl_wfrm.inspection.inversion_page import page, table
+    from fsl_wfrm.inspection.pages import write_inversions
     from fsl_wfrm.model.file import ModelFile
 
     file = ModelFile.read(model)
@@ -60,7 +58,9 @@ def invert(
             device=device,
             progress=progress,
         )
-    with replacing(out) as temporary:
-        temporary.write_text(page(inverted, thumbnail), encoding="utf-8", errors="backslashreplace")
-    print(table(inverted).as_text())
+    write_inversions(out, inverted, thumbnail)
+    lines = [["Image", "Label", "Feature", "Step", "P(label)", "MSE", "PSNR (dB)", "Mismatch"]]
+    for name, label, _, reconstructions in inverted:
+        lines += [[name, label, own.kind, *own.figures()] for own in reconstructions]
+    print(aligned(lines, left=3))
     logger.info("Wrote %s.", out)

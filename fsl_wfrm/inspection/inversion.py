@@ -52,6 +52,11 @@ class Reconstruction:
         """In decibels."""
         return -10 * math.log10(self.mse) if self.mse else math.inf
 
+    def figures(self) -> list[str]:
+        """The step, probability, MSE, PSNR and mismatch, as they are shown."""
+        values = self.step, self.probability, self.mse, self.psnr, self.mismatch
+        return list(map(format, values, (".2f", ".3f", ".4f", ".2f", ".3f")))
+
 
 Inverted = tuple[str, str, Pixels, Sequence[Reconstruction]]
 """An image's name, label and pixels, and a reconstruction for each of `KINDS`."""

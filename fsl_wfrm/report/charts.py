@@ -145,6 +145,23 @@ def scatter(
     return as_svg(figure)
 
 
+def reliability(bins: np.ndarray) -> bytes:
+    """From each bin's count of images, their summed confidence, and how many were right."""
+    counts, confidences, hits = bins[bins[:, 0] > 0].T
+    across, up = confidences / counts, hits / counts
+    figure = Figure((3.6, 3.6), layout="constrained")
+    axes = figure.subplots()
+    axes.plot([0, 1], [0, 1], color="0.6", linewidth=0.8)
+    axes.scatter(across, up, s=15 + 250 * counts / counts.sum(), clip_on=False)
+    for x, y, count in zip(across, up, counts, strict=True):
+        axes.annotate(
+            f"{count:.0f}", (x, y), (0, 9), textcoords="offset points", ha="center", size=8
+        )
+    axes.set(xlabel="Confidence", ylabel="Accuracy", xlim=(0, 1), ylim=(0, 1))
+    axes.spines[["top", "right"]].set_visible(False)
+    return as_svg(figure)
+
+
 def project(components: Sequence[Sequence[float]], projection: str) -> np.ndarray:
     """[images, 2], from principal components."""
     points = np.pad(np.array(components), ((0, 0), (0, 1)))  # One image has just one component.

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from fsl_wfrm.errors import require_choice
 from fsl_wfrm.report import dg, fewshot
-from fsl_wfrm.report.page import page
 from fsl_wfrm.report.published_dg import published_rows
 from fsl_wfrm.report.tables import Table, csv_line
 from fsl_wfrm.results.domains import DomainRun
@@ -60,10 +59,12 @@ def render(
     if not for_people:
         return json.dumps(rows, indent=2) if style == "json" else _csv(rows)
     if style == "html":
+        from fsl_wfrm.report.page import page
         from fsl_wfrm.report.plots import plots  # matplotlib is slow to import.
 
         title = "Domain generalisation results" if run.manifest.is_dg else "Few-shot results"
-        return page(title, tables, plots(run, baseline, projection), settings_of(run.manifest))
+        drawn, settings = plots(run, baseline, projection), settings_of(run.manifest)
+        return page("report.html", title, tables=tables, plots=drawn, settings=settings)
     write = {"table": Table.as_text, "markdown": Table.as_markdown, "latex": Table.as_latex}
     return "\n\n".join(map(write[style], tables))
 

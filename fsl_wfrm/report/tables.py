@@ -95,7 +95,9 @@ def markdown(lines: Sequence[Sequence[str]], left: int) -> str:
     """The same, from cells that may hold Markdown of their own."""
     cells = [[cell.replace("|", r"\|") for cell in line] for line in lines]
     _, header, rule, *body, _ = _drawn(cells, left, piped=True)
-    dashes = [part[3:] + "-:"[i >= left] for i, part in enumerate(rule.strip("|").split("|"))]
+    widths = [len(part) - 2 for part in rule.strip("|").split("|")]  # Less a space on each side.
+    dashes = ["-" * width for width in widths[:left]]
+    dashes += ["-" * (width - 1) + ":" for width in widths[left:]]  # A colon aligns to the right.
     return "\n".join([header, f"| {' | '.join(dashes)} |", *body])
 
 
