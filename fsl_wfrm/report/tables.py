@@ -128,4 +128,5 @@ def csv_line(cells: Iterable[object]) -> str:
 
 
 def _is_formula(text: str) -> bool:
-    return text.lstrip().startswith(("=", "+", "-", "@"))
+    # One that has apostrophes already gets another, so that a reader can always take one off.
+    return text.lstrip("'").lstrip().startswith(("=", "+", "-", "@"))
