@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from statistics import median, quantiles
 
+from fsl_wfrm.dg.network.extractor import Extractor
+
 sys.path.insert(0, str(Path(__file__).parents[1]))  # So that it also runs as a plain script.
 
 from benchmarks.speed import seconds
@@ -23,21 +25,23 @@ from fsl_wfrm.dg.domains.loading import load
 from fsl_wfrm.dg.network.backbones import choose_extractor
 from fsl_wfrm.dg.network.objective import Objective
 from fsl_wfrm.dg.recipes import RECIPES
-from fsl_wfrm.dg.trainer import Trainer, Training, Workshop, repeatable
+from fsl_wfrm.dg.trainer import Trainer, Training, repeatable
 from fsl_wfrm.runtime.devices import PRECISIONS, choose_device, choose_precision, device_name
 from fsl_wfrm.runtime.progress import Meter, ignore_progress
 
 WARM_UP = 2
 
 
-def compare_steps(workshop: Workshop, trainings: dict[str, Training], rounds: int) -> None:
-    trainers = {name: Trainer(workshop, training) for name, training in trainings.items()}
+def compare_steps(extractor: Extractor, trainings: dict[str, Training], rounds: int) -> None:
+    trainers = {name: Trainer(extractor, training) for name, training in trainings.items()}
     times: dict[str, list[float]] = {name: [] for name in trainers}
     order = list(trainers)
     for step in range(WARM_UP + rounds):
         batch, order = trainers["erm"].batches.draw(step), order[1:] + order[:1]
         for name in order:
-            times[name].append(seconds(partial(trainers[name].step, step, *batch), workshop.device))
+            times[name].append(
+                seconds(partial(trainers[name].step, step, *batch), extractor.device)
+            )
     for name, own in times.items():
         ratios = [ours / erm for ours, erm in zip(own, times["erm"], strict=True)][WARM_UP:]
         low, middle, high = quantiles(ratios)
@@ -47,11 +51,11 @@ def compare_steps(workshop: Workshop, trainings: dict[str, Training], rounds: in
         )
 
 
-def measure_waiting(workshop: Workshop, training: Training) -> None:
+def measure_waiting(extractor: Extractor, training: Training) -> None:
     for augmentation in ("none", "standard"):
-        schedule = replace(training.method.schedule, augmentation=augmentation)
-        method = replace(training.method, schedule=schedule)
-        trained = Trainer(workshop, replace(training, method=method)).run()
+        schedule = replace(training.configuration.schedule, augmentation=augmentation)
+        configuration = replace(training.configuration, schedule=schedule)
+        trained = Trainer(extractor, replace(training, configuration=configuration)).run()
         share = trained.waited / trained.seconds
         print(f"augmentation {augmentation}: waits for data {share:.2%} of the time")
 
@@ -68,8 +72,8 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     recipe, device = RECIPES[options.recipe], choose_device(options.device)
     precision = choose_precision(options.precision, device)
-    extractor, tune = choose_extractor(recipe, options.backbone, None, None, options.image_size)
-    workshop = Workshop(extractor, tune, False, device, PRECISIONS[precision])
+    extractor = choose_extractor(recipe, options.backbone, None, None, options.image_size)
+    extractor = replace(extractor, device=device, dtype=PRECISIONS[precision])
     print(
         extractor.backbone.name,
         f"{extractor.image_size} pixels",
@@ -86,14 +90,17 @@ def main(arguments: list[str] | None = None) -> None:
             # Validation would hide the waiting, so it is cut to one image.
             sources.append(Split(data, replace(parts, val=parts.val[:1])))
         schedule = replace(recipe.schedule, steps=options.rounds, milestones=())
-        methods = {
+        configurations = {
             "erm": Configuration(ALGORITHMS["erm"], Objective(), schedule),
             "erm+wfrm": Configuration(ALGORITHMS["erm"], Objective(WFRM(recipe.rho)), schedule),
             "sam": Configuration(ALGORITHMS["sam"], Objective(), schedule),
         }
-        trainings = {name: Training.of(method, sources, 0) for name, method in methods.items()}
-        compare_steps(workshop, trainings, options.rounds)
-        measure_waiting(workshop, trainings["erm+wfrm"])
+        trainings = {
+            name: Training.of(configuration, sources, 0)
+            for name, configuration in configurations.items()
+        }
+        compare_steps(extractor, trainings, options.rounds)
+        measure_waiting(extractor, trainings["erm+wfrm"])
 
 
 if __name__ == "__main__":

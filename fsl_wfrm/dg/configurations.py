@@ -1,4 +1,7 @@
-"""An algorithm, an objective and a schedule together. Lists and searches make several."""
+"""From flags to methods, and from a method to its configurations.
+
+A method is an algorithm with a perturbation. Lists and searches give it several configurations.
+"""
 
 import math
 from collections.abc import Mapping
@@ -7,27 +10,37 @@ from itertools import product
 from typing import Any
 
 from fsl_wfrm.dg.algorithms.base import Algorithm
+from fsl_wfrm.dg.algorithms.choosing import (
+    OF_PERTURBATION,
+    OF_SCHEDULE,
+    Algorithms,
+    Options,
+    choose_algorithms,
+    option_key,
+    read_options,
+)
+from fsl_wfrm.dg.algorithms.search import Draw
 from fsl_wfrm.dg.domains.domain import generator
 from fsl_wfrm.dg.network.objective import Objective
+from fsl_wfrm.dg.network.schedule import Schedule
 from fsl_wfrm.dg.recipes import Recipe
-from fsl_wfrm.dg.regimen import Regimen
-from fsl_wfrm.dg.search import Draw
 from fsl_wfrm.errors import InputError
-from fsl_wfrm.risk import FGSM, PGD, WFRM, with_strength
-
-_KINDS = {"wfrm": WFRM(), "fgsm": FGSM(), "pgd": PGD()}
-PERTURBATIONS = ("none", *_KINDS, *(f"{kind}-pixels" for kind in _KINDS))
+from fsl_wfrm.risk import PERTURBATIONS, with_strength
+from fsl_wfrm.runtime.arguments import Names, as_json, choices, numbers
 
 Values = dict[str, Any]
 
-_OF_PERTURBATIONS = ("rho", "alpha", "clamp")
+# Here FGSM may act on pixels too, so its name has no "-f" for features.
+_KINDS = {name.removesuffix("-f"): kind for name, kind in PERTURBATIONS.items()}
+_PERTURBATION_NAMES = ("none", *_KINDS, *(f"{kind}-pixels" for kind in _KINDS))
+_LISTED = ("lr", "weight_decay", "classifier_weight_decay", "dropout", "rho", "alpha")
 
 
 @dataclass(frozen=True)
 class Configuration:
     algorithm: Algorithm
     objective: Objective
-    schedule: Regimen
+    schedule: Schedule
     warm_start: "Configuration | None" = None
 
     def describe(self) -> dict[str, Any]:
@@ -49,21 +62,18 @@ class Configuration:
 
 
 @dataclass(frozen=True)
-class Family:
+class Method:
     """An algorithm and a perturbation, with every configuration that selection chooses among."""
 
     label: str
     algorithm: Algorithm
     perturbation: str
     recipe: Recipe
-    changes: Mapping[str, Any]
-    """Where this algorithm's schedule differs from the recipe's. A warm start's does not."""
     given: Mapping[str, list[Any]]
     """The values of the settings that override the recipe. Those that do not apply are ignored."""
-    search: int
-    width: int
-    """Of the features."""
-    pixels: int
+    width: int = 1
+    """Of the features. This and the next are set once the backbone is known."""
+    pixels: int = 1
     """The numbers in an image."""
 
     @property
@@ -78,15 +88,15 @@ class Family:
         return [
             k
             for k in sorted(self._space)
-            if self.search > 1 and self._has(k) and k not in self.given
+            if self.recipe.search > 1 and self._has(k) and k not in self.given
         ]
 
-    def configurations(self, seed: int) -> list[Values]:
-        """The values that vary. The first draw of a search is the recipe's own."""
+    def candidates(self, seed: int) -> list[Values]:
+        """For each configuration, the values that vary. A search starts with the recipe's."""
         space, lists = self._space, self.lists()
         drawn = [
             {name: space[name](generator(seed, "search", draw, name)) for name in self.searched()}
-            for draw in range(1, self.search if self.searched() else 1)
+            for draw in range(1, self.recipe.search if self.searched() else 1)
         ]
         for values in drawn:
             if "rho" in values:
@@ -94,18 +104,19 @@ class Family:
         grid = [dict(zip(lists, values, strict=True)) for values in product(*lists.values())]
         return [values | point for values in [{}, *drawn] for point in grid]
 
-    def method(self, varying: Values) -> Configuration:
+    def configuration(self, varying: Values) -> Configuration:
         values = {name: own[0] for name, own in self._settings.items() if self._has(name)} | varying
         own = {name: values[key] for key, name in self._options.items() if key in values}
         algorithm, warm_start = replace(self.algorithm, **own), None
         if first := algorithm.starts_from():
             warm_start = Configuration(first, Objective(), self._schedule({}, values))
-        schedule = self._schedule(dict(self.changes), values)
+        changes = algorithm.recipe_schedules.get(self.recipe.name, {})  # Not for its warm start.
+        schedule = self._schedule(dict(changes), values)
         return Configuration(algorithm, self._objective(values), schedule, warm_start)
 
     def describe(self) -> dict[str, Any]:
-        first = self.configurations(0)
-        return self.method(first[0]).describe() | {
+        first = self.candidates(0)
+        return self.configuration(first[0]).describe() | {
             "lists": self.lists(),
             "searched": self.searched(),
             "configurations": len(first),
@@ -124,7 +135,7 @@ class Family:
 
     @property
     def _options(self) -> dict[str, str]:
-        return {option_key(self.label, name): name for name in _names(self.algorithm)}
+        return {option_key(self.label, own.name): own.name for own in fields(self.algorithm)}
 
     @property
     def _space(self) -> dict[str, Draw]:
@@ -134,12 +145,12 @@ class Family:
         return {name: draw for name, draw in found.items() if callable(draw)}
 
     def _has(self, name: str) -> bool:
-        if name in _OF_PERTURBATIONS:
+        if name in OF_PERTURBATION:
             return self.perturbation != "none"
-        return name in _names(Regimen) or name in self._options
+        return name in OF_SCHEDULE or name in self._options
 
-    def _schedule(self, changes: Values, values: Values) -> Regimen:
-        changes = changes | {name: values[name] for name in _names(Regimen) if name in values}
+    def _schedule(self, changes: Values, values: Values) -> Schedule:
+        changes = changes | {name: values[name] for name in OF_SCHEDULE if name in values}
         if "batch_size" in values:
             changes["shared_batch"] = False
         for length, other in (("steps", "epochs"), ("epochs", "steps")):
@@ -164,10 +175,24 @@ class Family:
         return length / math.sqrt(dimensions.get(self.perturbation, 1))
 
 
-def option_key(label: str, option: str) -> str:
-    """What lists and trials call an algorithm's option, which may be named like a flag."""
-    return f"{label}.{option}" if option in (*_OF_PERTURBATIONS, *_names(Regimen)) else option
-
-
-def _names(settings: Any) -> list[str]:
-    return [field.name for field in fields(settings)]
+def choose_methods(
+    recipe: Recipe, algorithm: Algorithms, perturbation: Names, options: Options, flags: Values
+) -> list[Method]:
+    """Each algorithm with each perturbation. `flags` may set the schedule and the perturbation."""
+    algorithms = choose_algorithms(algorithm, recipe.name)
+    perturbations = choices("perturbation", perturbation, _PERTURBATION_NAMES)
+    own = read_options(options, algorithms)
+    given = {
+        name: numbers(f"--{name.replace('_', '-')}", value) if name in _LISTED else [as_json(value)]
+        for name, value in flags.items()
+        if name in OF_SCHEDULE + OF_PERTURBATION and value is not None
+    }
+    if "steps" in given and "epochs" in given:
+        raise InputError("Give --steps or --epochs, not both.")
+    idle = given.keys() & OF_PERTURBATION
+    if idle and perturbations == ["none"]:
+        raise InputError(f"--{min(idle)} does nothing without a --perturbation, such as wfrm.")
+    return [
+        Method(label, algorithms[label], kind, recipe, given | own[label])
+        for label, kind in product(algorithms, perturbations)
+    ]

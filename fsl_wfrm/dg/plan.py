@@ -2,19 +2,20 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from fsl_wfrm.dg.configurations import Family
+from fsl_wfrm.dg.configurations import Method
 from fsl_wfrm.dg.domains.batches import Split
 from fsl_wfrm.dg.domains.domain import Domain
 from fsl_wfrm.dg.domains.loading import Loaded
-from fsl_wfrm.dg.heterogeneous import require_enough_to_fit
 from fsl_wfrm.dg.jobs import Job, suffixes
 from fsl_wfrm.dg.network.extractor import Extractor
+from fsl_wfrm.dg.network.scoring import require_enough_to_fit
+from fsl_wfrm.dg.recipes import Recipe
 from fsl_wfrm.dg.selection import LEAVE_ONE_OUT, ORACLE, SOURCE
-from fsl_wfrm.dg.trainer import Training, Workshop
+from fsl_wfrm.dg.trainer import Training
 from fsl_wfrm.errors import InputError
 from fsl_wfrm.images.folders import composed
 from fsl_wfrm.results.domains import row_name
@@ -22,88 +23,94 @@ from fsl_wfrm.results.manifest import ALL_DOMAINS, DG, Manifest
 
 logger = logging.getLogger(__name__)
 
-SPLITS = {"official": Domain.official_parts, "domainbed": Domain.domainbed_parts}
-
 
 @dataclass(frozen=True)
 class Plan:
-    families: Sequence[Family]
+    recipe: Recipe
+    methods: Sequence[Method]
     held_out: Sequence[tuple[str, ...]]
     """The targets of each group of trainings. All other domains are that group's sources."""
-    seeds: range
-    splits: str
+    seed: int
+    """The first of the recipe's seeds."""
     rules: tuple[str, ...]
-    heterogeneous: bool
+
+    @property
+    def targets(self) -> list[str]:
+        return [name for group in self.held_out for name in group]
 
     def check(self, domains: Sequence[str]) -> None:
         """Refuse what cannot be trained, before any image is decoded."""
-        if self.heterogeneous and self.rules != (SOURCE,):
+        if self.recipe.heterogeneous and self.rules != (SOURCE,):
             raise InputError("Other selection rules need shared classes. Use --selection source.")
         if () in self.held_out and ORACLE in self.rules:
             raise InputError("The oracle selects on a target. Leave it out with --target none.")
         sources = len(domains) - max(map(len, self.held_out))
         leaving = LEAVE_ONE_OUT in self.rules
-        for family in self.families:
-            if family.recipe.frozen:
-                self._check_frozen(family)
-            for values in family.configurations(self.seeds.start):
-                method = family.method(values)
-                if sources < (least := method.algorithm.least_sources() + leaving):
+        for method in self.methods:
+            if self.recipe.frozen:
+                self._check_frozen(method)
+            for values in method.candidates(self.seed):
+                configuration = method.configuration(values)
+                least = configuration.algorithm.least_sources() + (1 if leaving else 0)
+                if sources < least:
+                    selection = " with leave-one-out selection" if leaving else ""
                     raise InputError(
-                        f"{family.label}{' with leave-one-out selection' * leaving} needs at "
-                        f"least {least} source domain(s), but there are {sources}. Add domains."
+                        f"{method.label}{selection} needs at least {least} source domain(s), but "
+                        f"there are {sources}. Add domains."
                     )
-                method.schedule.batch_sizes(len(domains) - min(map(len, self.held_out)))
-                method.algorithm.check(domains, family.width)
+                configuration.schedule.batch_sizes(len(domains) - min(map(len, self.held_out)))
+                configuration.algorithm.check(domains, method.width)
 
     def jobs(self, domains: Sequence[Loaded]) -> Iterator[Job]:
         """In an order that depends on the settings alone, so that shards agree on it."""
-        for index, seed in enumerate(self.seeds):
-            for names in self.held_out:
-                splits = [self._split(data, seed, data.domain.name in names) for data in domains]
-                if not self.heterogeneous:
-                    shared = {c for own in splits if own.name not in names for c in own.classes}
-                    splits = [replace(split, shared=tuple(sorted(shared))) for split in splits]
-                sources = [split for split in splits if split.name not in names]
-                targets = tuple(split for name in names for split in splits if split.name == name)
-                for family in self.families:
-                    configurations = family.configurations(seed)
-                    for number, values in enumerate(configurations):
-                        yield Job(
-                            family.name,
-                            index,
-                            number,
-                            values,
-                            Training.of(family.method(values), sources, seed),
-                            targets,
-                            self.rules,
-                            self.heterogeneous,
-                            may_fail=len(configurations) > 1,
-                        )
+        for index, names in product(range(self.recipe.seeds), self.held_out):
+            seed = self.seed + index
+            sources, targets = self._divide(domains, names, seed)
+            for method in self.methods:
+                candidates = method.candidates(seed)
+                for number, values in enumerate(candidates):
+                    configuration = method.configuration(values)
+                    training = Training.of(configuration, sources, seed, self.recipe.heterogeneous)
+                    may_fail = len(candidates) > 1
+                    yield Job(
+                        method.name, index, number, values, training, targets, self.rules, may_fail
+                    )
 
-    def _check_frozen(self, family: Family) -> None:
+    def _check_frozen(self, method: Method) -> None:
         wants_pixels = {
-            family.label: family.algorithm.needs == "pixels",
-            family.perturbation: family.perturbation.endswith("-pixels"),
-            "--augmentation": family.given.get("augmentation", ["none"]) != ["none"],
+            method.label: method.algorithm.needs == "pixels",
+            method.perturbation: method.perturbation.endswith("-pixels"),
+            "--augmentation": method.given.get("augmentation", ["none"]) != ["none"],
         }
-        for name in filter(wants_pixels.get, wants_pixels):
+        if needing_pixels := [name for name, wants in wants_pixels.items() if wants]:
             raise InputError(
-                f"{name} changes pixels, but this recipe encodes each image once. Leave it out, or "
-                "use another --recipe."
+                f"{needing_pixels[0]} changes pixels, but this recipe encodes each image once. "
+                "Leave it out, or use another --recipe."
             )
-        if self.heterogeneous:
+        if self.recipe.heterogeneous:
             raise InputError(
                 "With a frozen backbone, sources can teach a target with other classes nothing. "
                 "Use another --recipe, in which --algorithm pretrained scores a backbone as it is."
             )
 
-    def _split(self, data: Loaded, seed: int, is_target: bool) -> Split:
-        if not (self.heterogeneous and is_target):
-            return Split(data, SPLITS[self.splits](data.domain, seed))
-        target = Split(data, data.domain.probe_parts(seed))
-        require_enough_to_fit(target)
-        return target
+    def _divide(
+        self, domains: Sequence[Loaded], names: tuple[str, ...], seed: int
+    ) -> tuple[list[Split], tuple[Split, ...]]:
+        """The sources, and the targets with these `names`."""
+        sources = [data for data in domains if data.domain.name not in names]
+        targets = [data for data in domains if data.domain.name in names]
+        official = self.recipe.splits == "official"
+        parts = Domain.official_parts if official else Domain.domainbed_parts
+        shared: tuple[str, ...] = ()
+        target_parts = Domain.probe_parts
+        if not self.recipe.heterogeneous:
+            shared = tuple(sorted({name for data in sources for name in data.domain.classes}))
+            target_parts = parts
+        scored = tuple(Split(data, target_parts(data.domain, seed), shared) for data in targets)
+        if self.recipe.heterogeneous:
+            for target in scored:
+                require_enough_to_fit(target)
+        return [Split(data, parts(data.domain, seed), shared) for data in sources], scored
 
 
 def require_unseen(extractor: Extractor, targets: Sequence[Loaded]) -> None:
@@ -126,16 +133,19 @@ def require_unseen(extractor: Extractor, targets: Sequence[Loaded]) -> None:
 def held_out(wanted: Sequence[str], known: Sequence[str], together: bool) -> list[tuple[str, ...]]:
     """The targets of each group of trainings. "all" is each domain in turn; "none" is empty."""
     names = {composed(name) for name in wanted or ["all"]}
-    if names == {"all"} or "all" in names - set(known):
+    keywords = names - set(known)  # A domain may itself be named "all" or "none".
+    if names == {"all"} or "all" in keywords:
         if together:
             raise InputError(f"Name the held-out domains with --target, from: {', '.join(known)}.")
-        names = names - {"all"} | set(known)
-    for name in sorted(names - {*known, "none"}):
-        raise InputError(f'Unknown target "{name}". Choose from: {", ".join(known)}, all or none.')
+        names = set(known)
+    if unknown := keywords - {"all", "none"}:
+        raise InputError(
+            f'Unknown target "{min(unknown)}". Choose from: {", ".join(known)}, all or none.'
+        )
     targets = [name for name in known if name in names]
     groups: list[tuple[str, ...]]
     groups = [tuple(targets)] if together and targets else [(name,) for name in targets]
-    if "none" not in names - set(known):
+    if "none" not in keywords:
         return groups
     if ALL_DOMAINS in known:
         raise InputError(f'--target none calls its rows "{ALL_DOMAINS}". Rename that domain.')
@@ -147,13 +157,13 @@ def held_out(wanted: Sequence[str], known: Sequence[str], together: bool) -> lis
 def describe_run(
     plan: Plan,
     domains: Sequence[Loaded],
-    workshop: Workshop,
+    extractor: Extractor,
     precision: str,
     layout: str,
     launch: dict[str, Any],
 ) -> Manifest:
-    extractor, by_name = workshop.extractor, {data.domain.name: data for data in domains}
-    targets = [name for group in plan.held_out for name in group]
+    recipe, targets = plan.recipe, plan.targets
+    by_name = {data.domain.name: data for data in domains}
     datasets = {
         name: {
             "fingerprint": by_name[name].fingerprint,
@@ -165,25 +175,25 @@ def describe_run(
     if () in plan.held_out:
         classes = sorted({name for data in domains for name in data.domain.classes})
         datasets[ALL_DOMAINS] = {"classes": classes, "held_out": False}
-    tuned = "offsets" if extractor.backbone.is_plain_vit else ",".join(workshop.tune) or "all"
+    tuned = "offsets" if extractor.backbone.is_plain_vit else ",".join(extractor.tune) or "all"
     methods = {
-        row_name(family.name, suffix): family.describe()
-        for suffix in suffixes(plan.rules, plan.heterogeneous and bool(targets))
-        for family in plan.families
+        row_name(method.name, suffix): method.describe()
+        for suffix in suffixes(plan.rules, recipe.heterogeneous and bool(targets))
+        for method in plan.methods
     }
     return Manifest.of(
         settings={
             "mode": DG,
-            "heterogeneous": plan.heterogeneous,
+            "heterogeneous": recipe.heterogeneous,
             "domains": {
                 name: data.fingerprint
                 for name, data in by_name.items()
-                if not (plan.heterogeneous and name in targets)
+                if not (recipe.heterogeneous and name in targets)
             },
-            "splits": plan.splits,
-            "seed": plan.seeds.start,
+            "splits": recipe.splits,
+            "seed": plan.seed,
             "weights": extractor.fingerprint(),
-            "tune": "none" if plan.families[0].recipe.frozen else tuned,
+            "tune": "none" if recipe.frozen else tuned,
             "image_size": extractor.image_size,
             "mean": extractor.backbone.conventions.mean,
             "std": extractor.backbone.conventions.std,
@@ -191,6 +201,6 @@ def describe_run(
         },
         datasets=datasets,
         methods=methods,
-        planned={name: dict.fromkeys(methods, len(plan.seeds)) for name in datasets},
+        planned={name: dict.fromkeys(methods, recipe.seeds) for name in datasets},
         launches=[launch],
     )

@@ -1,17 +1,21 @@
 """The published settings, by name."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-from fsl_wfrm.dg.regimen import Regimen
-from fsl_wfrm.dg.search import Space, one_of, power, uniform, whole
+from fsl_wfrm.dg.algorithms.search import Space, one_of, power, uniform, whole
+from fsl_wfrm.dg.network.schedule import Schedule
+from fsl_wfrm.errors import InputError, require_choice, require_integer
 
 
 @dataclass(frozen=True)
 class Recipe:
-    schedule: Regimen
+    name: str
+    schedule: Schedule
     rho: float
     backbone: str = "resnet18.tv_in1k"
-    image_size: int = 224
+    image_size: int | None = None
+    """If None, the backbone's default."""
     tune: str = "all"
     """Names a ResNet's parts, so other backbones are trained whole."""
     frozen: bool = False
@@ -29,7 +33,8 @@ class Recipe:
 
 
 _DOMAINBED = Recipe(
-    Regimen(
+    "domainbed",
+    Schedule(
         optimiser="adam",
         lr=5e-5,
         weight_decay=0.0,
@@ -56,16 +61,18 @@ _DOMAINBED = Recipe(
     },
 )
 
-RECIPES = {
-    "default": Recipe(
-        Regimen(
+_RECIPES = (
+    Recipe(
+        "default",
+        Schedule(
             lr=1e-3, shared_batch=False, epochs=30, augmentation="standard", freeze_batch_norm=True
         ),
         rho=1.5,
         backbone="resnet18.a1_in1k",
     ),
-    "frozen": Recipe(
-        Regimen(
+    Recipe(
+        "frozen",
+        Schedule(
             optimiser="adam",
             lr=0.03,
             weight_decay=0.0,
@@ -82,21 +89,24 @@ RECIPES = {
         decays=(0.0, 1e-5, 1e-4, 1e-3),
         radii=(0.05, 0.1, 0.2, 0.4),
     ),
-    "pacs": Recipe(Regimen(lr=2e-3, batch_size=16, epochs=50), rho=1.5),
-    "vlcs": Recipe(
-        Regimen(lr=2e-4, batch_size=64, epochs=30, augmentation="standard"),
+    Recipe("pacs", Schedule(lr=2e-3, batch_size=16, epochs=50), rho=1.5),
+    Recipe(
+        "vlcs",
+        Schedule(lr=2e-4, batch_size=64, epochs=30, augmentation="standard"),
         rho=6.5,
         backbone="alexnet",
     ),
-    "officehome": Recipe(
-        Regimen(
+    Recipe(
+        "officehome",
+        Schedule(
             lr=1e-3, batch_size=32, epochs=50, milestones=((40 / 50, 10),), augmentation="standard"
         ),
         rho=0.45,
     ),
-    "domainbed": _DOMAINBED,
-    "domainbed-mnist": replace(
+    _DOMAINBED,
+    replace(
         _DOMAINBED,
+        name="domainbed-mnist",
         schedule=replace(
             _DOMAINBED.schedule, lr=1e-3, batch_size=64, validate_every=100, augmentation="none"
         ),
@@ -108,14 +118,16 @@ RECIPES = {
             "rho": uniform(0, 1),
         },
     ),
-    "rotated-mnist": Recipe(
-        Regimen("amsgrad", 1e-3, 5e-5, batch_size=64, steps=5000, epochs=None, validate_every=100),
+    Recipe(
+        "rotated-mnist",
+        Schedule("amsgrad", 1e-3, 5e-5, batch_size=64, steps=5000, epochs=None, validate_every=100),
         rho=1.5,
         backbone="convnet",
         image_size=28,
     ),
-    "feature-critic-pacs": Recipe(
-        Regimen(
+    Recipe(
+        "feature-critic-pacs",
+        Schedule(
             lr=5e-4,
             weight_decay=5e-5,
             batch_size=32,
@@ -128,8 +140,9 @@ RECIPES = {
         rho=6.5,
         backbone="alexnet-before-relu",
     ),
-    "decathlon": Recipe(
-        Regimen(
+    Recipe(
+        "decathlon",
+        Schedule(
             optimiser="amsgrad",
             lr=5e-4,
             weight_decay=1e-4,
@@ -147,6 +160,23 @@ RECIPES = {
         heterogeneous=True,
         targets=("aircraft", "dtd", "vgg-flowers", "ucf101"),
     ),
-}
+)
+RECIPES = {recipe.name: recipe for recipe in _RECIPES}
+_OF_LAYOUT = {"mnist": "rotated-mnist", "decathlon": "decathlon"}
 
-RECIPE_OF_LAYOUT = {"mnist": "rotated-mnist", "decathlon": "decathlon"}
+
+def choose_recipe(name: str | None, layout: str, **given: Any) -> Recipe:
+    """The one that is named, or else the layout's, with the fields that were `given`."""
+    if name is None:
+        name = _OF_LAYOUT.get(layout, "default")
+    require_choice("recipe", name, RECIPES)
+    recipe = replace(RECIPES[name], **{k: value for k, value in given.items() if value is not None})
+    require_choice("splits", recipe.splits, ("official", "domainbed"))
+    require_integer("--seeds", recipe.seeds, 1, 1000)
+    require_integer("--search", recipe.search, 1, 1000)
+    if recipe.search > 1 and not recipe.space:
+        raise InputError(
+            f'The recipe "{name}" has no ranges to --search. Use --recipe domainbed, or give '
+            "lists, such as --lr 0.001,0.01."
+        )
+    return recipe

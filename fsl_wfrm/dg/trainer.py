@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import accumulate
 from statistics import fmean
 from typing import Any
 
@@ -15,16 +16,17 @@ import torch
 from torch import Tensor
 
 from fsl_wfrm.dg.algorithms.base import Learner
-from fsl_wfrm.dg.augment import AUGMENTATIONS
 from fsl_wfrm.dg.configurations import Configuration
 from fsl_wfrm.dg.domains.batches import Batch, Batches, Split
 from fsl_wfrm.dg.domains.domain import generator
 from fsl_wfrm.dg.network.extractor import Extractor, Features
 from fsl_wfrm.dg.network.frozen import Encoded
-from fsl_wfrm.dg.network.network import Network, tune_only
+from fsl_wfrm.dg.network.network import Network
 from fsl_wfrm.dg.network.objective import Losses
+from fsl_wfrm.dg.network.schedule import AUGMENTATIONS
 from fsl_wfrm.dg.network.scoring import accuracy_on, loss_on
 from fsl_wfrm.errors import DivergenceError, require_kind
+from fsl_wfrm.results.features import rounded
 from fsl_wfrm.results.migrations import as_hashed
 from fsl_wfrm.runtime.checkpoint import Checkpoint
 from fsl_wfrm.runtime.devices import is_gpu, overriding, own_random_stream, seed_streams
@@ -33,66 +35,66 @@ State = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Workshop:
-    """What all of a run's trainings share."""
-
-    extractor: Extractor
-    tune: tuple[str, ...] = ()
-    heterogeneous: bool = False
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    dtype: torch.dtype = torch.float32
-
-    def network(self, ways: Sequence[int], training: "Training") -> Network:
-        """Built afresh every time, so that no training can see another's weights."""
-        method = training.method
-        extractor: Features | Encoded
-        if training.sources[0].data.features is None:
-            extractor = self.extractor.build(self.device, self.dtype)
-            tune_only(extractor, self.tune)
-        else:
-            features = torch.cat([own.images(own.parts.train, None) for own in training.sources])
-            extractor = Encoded(features, method.algorithm.needs == "features").to(self.device)
-        return Network(extractor, ways, method.schedule.dropout, method.schedule.freeze_batch_norm)
-
-
-@dataclass(frozen=True)
 class Training:
-    """With the workshop, everything that trained weights depend on."""
+    """With the extractor, everything that trained weights depend on."""
 
-    method: Configuration
+    configuration: Configuration
     sources: tuple[Split, ...]
     seed: int
+    heterogeneous: bool = False
+    """Whether each source has its own classes, and so its own head."""
     omitted: Split | None = None
     """A source that is not trained on, but is scored in place of the sources' validation images."""
     keep: int | None = None
     """A step whose weights are wanted, beside the best and the last."""
 
     @classmethod
-    def of(cls, method: Configuration, sources: Sequence[Split], seed: int) -> "Training":
+    def of(
+        cls,
+        configuration: Configuration,
+        sources: Sequence[Split],
+        seed: int,
+        heterogeneous: bool = False,
+    ) -> "Training":
         """With the schedules counted in steps."""
-        sizes = [len(source.parts.train) for source in sources]
-        start = method.warm_start and cls.of(method.warm_start, sources, seed).method
-        method = replace(method, schedule=method.schedule.in_steps(sizes), warm_start=start)
-        return cls(method, tuple(sources), seed)
+        schedule = configuration.schedule.in_steps([len(source.parts.train) for source in sources])
+        start = configuration.warm_start
+        if start is not None:
+            start = cls.of(start, sources, seed).configuration
+        counted = replace(configuration, schedule=schedule, warm_start=start)
+        return cls(counted, tuple(sources), seed, heterogeneous)
 
     @property
     def steps(self) -> range:
-        length = self.method.schedule.steps or 0
-        return range(-self.method.algorithm.preparation(length), length)
+        length = self.configuration.schedule.steps or 0
+        return range(-self.configuration.algorithm.preparation(length), length)
 
     def warm_start(self) -> "Training | None":
-        start = self.method.warm_start
-        return None if start is None else Training(start, self.sources, self.seed)
+        start = self.configuration.warm_start
+        return (
+            None if start is None else Training(start, self.sources, self.seed, self.heterogeneous)
+        )
 
-    def ways(self, workshop: Workshop) -> list[int]:
-        sources = self.sources if workshop.heterogeneous else self.sources[:1]
+    def ways(self) -> list[int]:
+        sources = self.sources if self.heterogeneous else self.sources[:1]
         return [len(source.classes) for source in sources]
+
+    def network(self, extractor: Extractor, ways: Sequence[int]) -> Network:
+        """Built afresh every time, so that no training can see another's weights."""
+        schedule, needs = self.configuration.schedule, self.configuration.algorithm.needs
+        module: Features | Encoded
+        if self.sources[0].data.features is None:
+            module = extractor.build()
+        else:
+            features = torch.cat([own.images(own.parts.train, None) for own in self.sources])
+            module = Encoded(features, mapped=needs == "features").to(extractor.device)
+        return Network(module, ways, schedule.dropout, schedule.freeze_batch_norm)
 
     def identity(self) -> str:
         """Tells a job's trainings apart. Stored checkpoints are named after it."""
         splits = (*self.sources, self.omitted)
         data = [split and (split.name, split.data.fingerprint) for split in splits]
-        content = json.dumps([as_hashed(self.method.describe()), data, self.seed, self.keep])
+        content = json.dumps([as_hashed(self.configuration.describe()), data, self.seed, self.keep])
         return hashlib.sha256(content.encode()).hexdigest()
 
     def key(self) -> Hashable:
@@ -100,7 +102,7 @@ class Training:
 
         The head may have classes that these sources lack, and two algorithms may share a name.
         """
-        return self.identity(), self.sources[0].classes, type(self.method.algorithm)
+        return self.identity(), self.sources[0].classes, type(self.configuration.algorithm)
 
 
 @dataclass
@@ -120,35 +122,51 @@ class Trained:
         """The earliest of the best steps."""
         return max(self.validations, key=self.validations.__getitem__)
 
+    def curves(self, steps: range) -> dict[str, Any]:
+        """For the report: the history's means over up to 100 stretches, each at its last step."""
+        stretches = self.history.tensor_split(min(100, len(self.history)))
+        means = torch.stack([stretch.mean(dim=0) for stretch in stretches])
+        clean, perturbed, norm = rounded(means.T.numpy(), 5)
+        return {
+            "step": [steps.start + done for done in accumulate(map(len, stretches))],
+            "clean_loss": clean,
+            "perturbed_loss": perturbed if all(map(math.isfinite, perturbed)) else None,
+            "weight_norm": norm,
+            "validation_step": list(self.validations),
+            "validation": list(self.validations.values()),
+        }
+
 
 class Trainer:
     """One training under way. It draws from torch's random stream, and reseeds it each step."""
 
-    def __init__(self, workshop: Workshop, training: Training, start: State | None = None) -> None:
-        self.training, self.device = training, workshop.device
-        method, sources = training.method, training.sources
-        if workshop.dtype == torch.float16 and method.algorithm.second_order:
-            workshop = replace(workshop, dtype=torch.float32)
+    def __init__(
+        self, extractor: Extractor, training: Training, start: State | None = None
+    ) -> None:
+        self.training, self.device = training, extractor.device
+        configuration, sources = training.configuration, training.sources
+        if extractor.dtype == torch.float16 and configuration.algorithm.second_order:
+            extractor = replace(extractor, dtype=torch.float32)
         self._seed("start")
-        self.network = workshop.network(training.ways(workshop), training)
+        self.network = training.network(extractor, training.ways())
         if start is not None:
             self.network.load_state_dict(self.network.state_dict() | start)
         self.batches = Batches(
             sources,
-            method.schedule.batch_sizes(len(sources)),
-            AUGMENTATIONS[method.schedule.augmentation],
+            configuration.schedule.batch_sizes(len(sources)),
+            AUGMENTATIONS[configuration.schedule.augmentation],
             training.seed,
         )
         self.learner = Learner(
             self.network,
-            method.objective,
-            method.schedule,
+            configuration.objective,
+            configuration.schedule,
             sources=tuple(source.name for source in sources),
-            epoch=method.schedule.epoch([len(source.parts.train) for source in sources]),
-            new_network=lambda ways: workshop.network(ways, training),
+            epoch=configuration.schedule.epoch([len(source.parts.train) for source in sources]),
+            new_network=partial(training.network, extractor),
             batch_at=partial(_batch_at, self.network, self.batches),
         )
-        method.algorithm.start(self.learner)
+        configuration.algorithm.start(self.learner)
         self.learner.to(self.network.extractor.mean).train()
 
     def step(self, step: int, images: Tensor, labels: Tensor) -> Tensor:
@@ -156,7 +174,7 @@ class Trainer:
         self._seed(step)
         batch = _batch(self.network, self.batches.sizes, images, labels)
         self.learner.set_rates(step)
-        algorithm = self.training.method.algorithm
+        algorithm = self.training.configuration.algorithm
         losses = algorithm.step(self.learner, batch, step)
         require_kind(f"{type(algorithm).__name__}.step", losses, Losses)
         clean = losses.clean.detach().mean()
@@ -170,13 +188,11 @@ class Trainer:
         advance: Callable[[int], None] = lambda _: None,
     ) -> Trained:
         """Train to the end, from the start or from what a checkpoint had `stored`."""
-        steps, schedule = self.training.steps, self.training.method.schedule
+        steps, schedule = self.training.steps, self.training.configuration.schedule
         trained = self._restore(stored) if stored else Trained(torch.zeros(len(steps), 3))
         advance(trained.done)
-        trained.history, left = (
-            trained.history.to(self.device),
-            steps[trained.done : len(trained.history)],
-        )
+        trained.history = trained.history.to(self.device)
+        left = steps[trained.done : len(trained.history)]
         clock = time.perf_counter()
         # The preparation's steps, which are negative, draw the batches that follow the last.
         with closing(self.batches.ahead(step % len(steps) for step in left)) as batches:
@@ -191,7 +207,7 @@ class Trainer:
                 # Looking is free on a CPU. On a GPU it would stall the queue.
                 if validating or saving or not is_gpu(self.device):
                     _require_finite(trained)
-                if validating and not self.training.method.algorithm.reviews:
+                if validating and not self.training.configuration.algorithm.reviews:
                     self._validate(trained, step + 1)
                 elif validating and self._review(last=step == steps[-1]):
                     trained.history = trained.history[: trained.done]
@@ -209,7 +225,7 @@ class Trainer:
 
     def _on_sources(self, measure: Callable[..., float]) -> float:
         """The mean over the sources, on their validation images."""
-        augmented = self.training.method.schedule.augment_validation
+        augmented = self.training.configuration.schedule.augment_validation
         augmentation = self.batches.augmentation if augmented else None
         return fmean(
             measure(self.network, split, split.parts.val, source, augmentation)
@@ -219,7 +235,7 @@ class Trainer:
     def _review(self, last: bool) -> bool:
         loss = self._on_sources(loss_on)
         self.learner.train()
-        return self.training.method.algorithm.review(self.learner, loss, last) or last
+        return self.training.configuration.algorithm.review(self.learner, loss, last) or last
 
     def _validate(self, trained: Trained, done: int) -> None:
         training, omitted = self.training, self.training.omitted
@@ -278,7 +294,8 @@ def _batch_at(network: Network, batches: Batches, step: int) -> Batch:
 
 
 def _require_finite(trained: Trained) -> None:
-    finite = trained.history[: trained.done, ::2].isfinite().all(dim=1)
+    clean_loss, _, weight_norm = trained.history[: trained.done].unbind(dim=1)
+    finite = clean_loss.isfinite() & weight_norm.isfinite()
     if not finite.all():
         step = int((~finite).nonzero()[0]) + 1
         raise DivergenceError(f"The loss is not finite at step {step}. Lower --lr or --rho.")

@@ -12,6 +12,7 @@ from fsl_wfrm.errors import InputError, first_line, require_format
 from fsl_wfrm.results.migrations import Json, upgraded
 from fsl_wfrm.runtime.arguments import StrPath, as_json
 from fsl_wfrm.runtime.atomic import replacing
+from fsl_wfrm.settings import IMAGE_SIZE
 from fsl_wfrm.version import __version__
 
 FORMAT = "fsl-wfrm-run"
@@ -140,6 +141,11 @@ def stored_setting(folder: StrPath | None, name: str) -> Any:
     if folder is None or not Path(folder, FILE_NAME).is_file():
         return None
     return Manifest.read(Path(folder)).settings.get(name)
+
+
+def size_as_begun(stored: object) -> int | None:
+    """With no --image-size, work that began at the usual size stays there."""
+    return IMAGE_SIZE if stored == IMAGE_SIZE else None
 
 
 def describe_launch(**facts: Any) -> Json:

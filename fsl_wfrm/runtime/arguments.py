@@ -2,10 +2,11 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import Any
 
-from fsl_wfrm.errors import InputError, require_between
+from fsl_wfrm.errors import InputError, require_between, require_choice
 
 StrPath = str | os.PathLike[str]
 Names = str | Iterable[str]
@@ -28,6 +29,21 @@ def names(flag: str, value: Names) -> list[str]:
     if not (found := list(dict.fromkeys(map(str, as_list(value))))):
         raise InputError(f"{flag} is empty. Give at least one name.")
     return found
+
+
+def choices(what: str, value: Names, known: Collection[str]) -> list[str]:
+    chosen = names(f"--{what}", value)
+    for name in chosen:
+        require_choice(what, name, known)
+    return chosen
+
+
+def existing_paths(value: StrPath | Iterable[StrPath]) -> list[Path]:
+    paths = [Path(path) for path in ([value] if isinstance(value, str | os.PathLike) else value)]
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path} does not exist. Check the path.")
+    return paths
 
 
 def numbers(flag: str, value: Numbers) -> list[float]:

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -14,8 +15,8 @@ from fsl_wfrm.dg.domains.domain import Domain, file_in_memory
 from fsl_wfrm.dg.domains.loading import load
 from fsl_wfrm.dg.network.extractor import Extractor
 from fsl_wfrm.dg.network.objective import Objective
-from fsl_wfrm.dg.regimen import Regimen
-from fsl_wfrm.dg.trainer import Trainer, Training, Workshop
+from fsl_wfrm.dg.network.schedule import Schedule
+from fsl_wfrm.dg.trainer import Trainer, Training
 from fsl_wfrm.runtime.progress import Meter, ignore_progress
 from tests.helpers import encoded, picture
 
@@ -72,15 +73,21 @@ def extractor(kind="convnet"):
     )
 
 
+def toy_trainer(configuration, kind="convnet", ways=(3, 3, 3), **hardware):
+    sources = [toy_split(number, way) for number, way in enumerate(ways)]
+    training = Training.of(configuration, sources, seed=0, heterogeneous=len(set(ways)) > 1)
+    return Trainer(replace(extractor(kind), **hardware), training)
+
+
 class Bench:
     """A float64 trainer on three sources, whose first step is plain gradient descent."""
 
     def __init__(self, algorithm, objective=None, kind="convnet", ways=(3, 3, 3), **schedule):
         plain = {"lr": LR, "weight_decay": 0, "batch_size": 12, "steps": 10, "validate_every": 5}
-        method = Configuration(algorithm, objective or Objective(), Regimen(**plain | schedule))
-        workshop = Workshop(extractor(kind), (), len(set(ways)) > 1, dtype=torch.float64)
-        sources = [toy_split(number, way) for number, way in enumerate(ways)]
-        self.trainer = Trainer(workshop, Training.of(method, sources, seed=0))
+        configuration = Configuration(
+            algorithm, objective or Objective(), Schedule(**plain | schedule)
+        )
+        self.trainer = toy_trainer(configuration, kind, ways, dtype=torch.float64)
         self.algorithm = algorithm
         self.learner, self.network = self.trainer.learner, self.trainer.network
 

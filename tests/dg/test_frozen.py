@@ -50,7 +50,7 @@ def test_erm_is_logistic_regression_on_features_of_mean_length_one(frozen, tree,
 
 def test_the_backbone_is_left_as_it_is(frozen, tree, tmp_path):
     frozen(weight_decay=0)
-    assert set(weights(tmp_path / "run", "a", "erm")) == {"classifier.weight", "classifier.bias"}
+    assert set(weights(tmp_path / "run", "a", "erm")) == {"readout.weight", "readout.bias"}
     model = DGModel.load(tmp_path / "run/models/a/erm/seed0.safetensors", device="cpu")
     pixels = np.random.default_rng(0).integers(256, size=(2, 32, 32, 3), dtype=np.uint8)
     images = (torch.tensor(pixels) / 255 - torch.tensor(MEAN)) / torch.tensor(STD)

@@ -12,11 +12,11 @@ from PIL import Image
 from scipy import stats
 from torchvision.transforms import RandomResizedCrop
 
+from fsl_wfrm.dg.algorithms.choosing import choose_algorithms
 from fsl_wfrm.dg.algorithms.erm import ERM
-from fsl_wfrm.dg.augment import AUGMENTATIONS
-from fsl_wfrm.dg.configurations import Family
+from fsl_wfrm.dg.configurations import Method
 from fsl_wfrm.dg.domains.batches import Batches
-from fsl_wfrm.dg.flags import choose_algorithms
+from fsl_wfrm.dg.network.schedule import AUGMENTATIONS
 from fsl_wfrm.dg.recipes import RECIPES
 from fsl_wfrm.images.augment import Augmentation, crop_box
 from tests.dg.helpers import Bench, toy_split
@@ -25,10 +25,10 @@ from tests.helpers import picture
 SOURCES = [toy_split(0), toy_split(1, way=2)]
 
 
-def family(recipe, algorithm="erm", perturbation="wfrm", search=1, **given):
+def method(recipe, algorithm="erm", perturbation="wfrm", search=1, **given):
     (own,) = choose_algorithms(algorithm, recipe).values()
-    changes = own.recipe_schedules.get(recipe, {})
-    return Family(algorithm, own, perturbation, RECIPES[recipe], changes, given, search, 64, 10_000)
+    preset = replace(RECIPES[recipe], search=search)
+    return Method(algorithm, own, perturbation, preset, given, 64, 10_000)
 
 
 def rates(schedule, *steps):
@@ -42,12 +42,17 @@ def test_officehome_drops_its_rate_after_forty_epochs():
 
 
 def test_decathlons_two_schedules():
-    method = family("decathlon", "feature-critic").method({})
+    configuration = method("decathlon", "feature-critic").configuration({})
     steps = (4999, 5000, 12_000, 15_000, 19_999, 20_000)
-    assert rates(method.schedule, *steps) == pytest.approx([1, 5, 10, 50, 50, 100])
-    assert rates(method.warm_start.schedule, 7999, 8000, 16_000) == pytest.approx([1, 10, 100])
-    assert (method.schedule.steps, method.warm_start.schedule.steps) == (30_000, 20_000)
-    assert method.warm_start == family("decathlon", perturbation="none").method({})
+    assert rates(configuration.schedule, *steps) == pytest.approx([1, 5, 10, 50, 50, 100])
+    assert rates(configuration.warm_start.schedule, 7999, 8000, 16_000) == pytest.approx(
+        [1, 10, 100]
+    )
+    assert (configuration.schedule.steps, configuration.warm_start.schedule.steps) == (
+        30_000,
+        20_000,
+    )
+    assert configuration.warm_start == method("decathlon", perturbation="none").configuration({})
 
 
 def test_the_optimiser_follows_the_milestones():
@@ -63,34 +68,38 @@ def test_domainbed_validates_when_it_does():
 
 
 def test_the_search_draws_from_domainbeds_ranges():
-    searched = family("domainbed", "vrex", search=400)
-    first, *drawn = searched.configurations(seed=0)
-    assert searched.method(first).schedule == RECIPES["domainbed"].schedule
+    searched = method("domainbed", "vrex", search=400)
+    first, *drawn = searched.candidates(seed=0)
+    assert searched.configuration(first).schedule == RECIPES["domainbed"].schedule
     for name, low, high in (("lr", -5, -3.5), ("weight_decay", -6, -2), ("penalty", -1, 5)):
         exponents = np.log10([values[name] for values in drawn])
         assert stats.kstest(exponents, "uniform", (low, high - low)).pvalue > 0.001
     assert {values["batch_size"] for values in drawn} <= set(range(8, 46))
     assert {values["dropout"] for values in drawn} == {0, 0.1, 0.5}
-    method = searched.method(drawn[0])
-    assert method.objective.perturbation.rho == drawn[0]["rho"]
-    assert method.algorithm.switch_step == drawn[0]["switch_step"]
-    assert searched.configurations(seed=1)[1]["lr"] != drawn[0]["lr"]
-    assert family("domainbed", search=2).configurations(seed=0)[1]["lr"] == drawn[0]["lr"]
+    configuration = searched.configuration(drawn[0])
+    assert configuration.objective.perturbation.rho == drawn[0]["rho"]
+    assert configuration.algorithm.switch_step == drawn[0]["switch_step"]
+    assert searched.candidates(seed=1)[1]["lr"] != drawn[0]["lr"]
+    assert method("domainbed", search=2).candidates(seed=0)[1]["lr"] == drawn[0]["lr"]
 
 
 def test_a_given_setting_is_not_drawn_and_lists_multiply():
-    searched = family("domainbed", search=3, lr=[0.5], alpha=[0.1, 0.9])
-    methods = [searched.method(values) for values in searched.configurations(0)]
-    assert [(m.schedule.lr, m.objective.perturbation.alpha) for m in methods] == [
+    searched = method("domainbed", search=3, lr=[0.5], alpha=[0.1, 0.9])
+    configurations = [searched.configuration(values) for values in searched.candidates(0)]
+    assert [(m.schedule.lr, m.objective.perturbation.alpha) for m in configurations] == [
         (0.5, 0.1),
         (0.5, 0.9),
     ] * 3
-    assert replace(searched, perturbation="none", search=1).configurations(0) == [{}]
+    assert method("domainbed", perturbation="none", lr=[0.5], alpha=[0.1, 0.9]).candidates(0) == [
+        {}
+    ]
 
 
 def test_fgsm_defaults_to_wfrms_length():
     kinds = ("wfrm", "fgsm", "fgsm-pixels")
-    radii = [family("vlcs", perturbation=k).method({}).objective.perturbation.rho for k in kinds]
+    radii = [
+        method("vlcs", perturbation=k).configuration({}).objective.perturbation.rho for k in kinds
+    ]
     assert radii == pytest.approx([6.5, 6.5 / 8, 6.5 / 100])
 
 

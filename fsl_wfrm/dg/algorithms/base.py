@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fsl_wfrm.dg.algorithms.search import Space
 from fsl_wfrm.dg.domains.batches import Batch
 from fsl_wfrm.dg.network.network import Network
 from fsl_wfrm.dg.network.objective import Change, Losses, Objective
-from fsl_wfrm.dg.regimen import Regimen
-from fsl_wfrm.dg.search import Space
+from fsl_wfrm.dg.network.schedule import Schedule
 
 
 class Learner(nn.Module):
@@ -25,7 +25,7 @@ class Learner(nn.Module):
         self,
         network: Network,
         objective: Objective,
-        schedule: Regimen,
+        schedule: Schedule,
         sources: tuple[str, ...],
         epoch: int,
         new_network: Callable[[Sequence[int]], Network],

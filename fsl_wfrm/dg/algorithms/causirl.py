@@ -8,9 +8,9 @@ from torch import Tensor
 
 from fsl_wfrm.dg.algorithms.base import Algorithm, Learner, descend
 from fsl_wfrm.dg.algorithms.coral import moment_distance
+from fsl_wfrm.dg.algorithms.search import Space, power
 from fsl_wfrm.dg.domains.batches import Batch
 from fsl_wfrm.dg.network.objective import Losses
-from fsl_wfrm.dg.search import Space, power
 from fsl_wfrm.errors import require_choice
 
 

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsl_wfrm.dg.algorithms.base import Algorithm, Learner, descend, set_rate
+from fsl_wfrm.dg.algorithms.search import Space, one_of, power, whole
 from fsl_wfrm.dg.domains.batches import Batch
 from fsl_wfrm.dg.network.objective import Losses
-from fsl_wfrm.dg.search import Space, one_of, power, whole
 from fsl_wfrm.errors import require_between, require_integer
 
 

@@ -6,9 +6,9 @@ from typing import ClassVar
 import torch
 
 from fsl_wfrm.dg.algorithms.base import Algorithm, Learner, descend
+from fsl_wfrm.dg.algorithms.search import Space, power
 from fsl_wfrm.dg.domains.batches import Batch
 from fsl_wfrm.dg.network.objective import Losses
-from fsl_wfrm.dg.search import Space, power
 
 
 @dataclass(frozen=True)

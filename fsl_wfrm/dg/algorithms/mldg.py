@@ -7,9 +7,9 @@ from typing import ClassVar
 import torch
 
 from fsl_wfrm.dg.algorithms.base import Algorithm, Learner
+from fsl_wfrm.dg.algorithms.search import Space, one_of, power
 from fsl_wfrm.dg.domains.batches import Batch
 from fsl_wfrm.dg.network.objective import Losses
-from fsl_wfrm.dg.search import Space, one_of, power
 from fsl_wfrm.errors import require_integer
 
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from fsl_wfrm.dg.algorithms.base import Algorithm, Learner, descend
+from fsl_wfrm.dg.algorithms.search import Space, one_of
 from fsl_wfrm.dg.domains.batches import Batch
 from fsl_wfrm.dg.network.objective import Losses
-from fsl_wfrm.dg.search import Space, one_of
 
 
 @dataclass(frozen=True)

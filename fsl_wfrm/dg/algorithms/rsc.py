@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from fsl_wfrm.dg.algorithms.base import Algorithm, Learner, descend
+from fsl_wfrm.dg.algorithms.search import Space, uniform
 from fsl_wfrm.dg.domains.batches import Batch
 from fsl_wfrm.dg.network.objective import Losses
-from fsl_wfrm.dg.search import Space, uniform
 
 
 @dataclass(frozen=True)

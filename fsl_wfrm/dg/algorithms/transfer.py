@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsl_wfrm.dg.algorithms.base import Algorithm, Learner, descend
+from fsl_wfrm.dg.algorithms.search import Space, one_of, power, uniform
 from fsl_wfrm.dg.domains.batches import Batch
 from fsl_wfrm.dg.network.objective import Losses
-from fsl_wfrm.dg.search import Space, one_of, power, uniform
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,7 @@ def choose_extractor(
     weights: StrPath | None,
     tune: Names | None,
     image_size: int | None,
-) -> tuple[Extractor, tuple[str, ...]]:
-    """The extractor, and the parts of it to train. None named means all."""
+) -> Extractor:
     if image_size is not None:
         require_integer("--image-size", image_size, 1, MAX_IMAGE_SIZE)
         image_size = int(image_size)
@@ -46,23 +45,23 @@ def choose_extractor(
         if found.is_plain_vit and file is not None:
             raise InputError("A frozen ViT takes no --weights. Give its file as --backbone.")
         start = None if is_random or found.is_plain_vit else found.model.state_dict()
-        extractor = Extractor(found, size, start)
+        extractor = Extractor(found, size or found.default_size, start)
 
     if recipe.frozen:
-        return extractor, ()
+        return extractor
     if (architecture := extractor.backbone.architecture) is None:
         if parts not in (None, ["offsets"]):
             raise InputError(
                 f'"{name}" can only be a frozen ViT, with --tune offsets. To train a whole ViT, '
                 "give its timm name, such as vit_small_patch14_dinov2."
             )
-        return extractor, ()
+        return extractor
     if parts == ["offsets"]:
         raise InputError(f'--tune offsets needs a plain ViT, such as dinov2-small, not "{name}".')
     if parts is None:
         is_resnet = "resnet" in architecture.get("name", "")
         parts = names("--tune", recipe.tune if is_resnet else "all")
-    return extractor, () if parts == ["all"] else tuple(sorted(parts))
+    return extractor if parts == ["all"] else replace(extractor, tune=tuple(sorted(parts)))
 
 
 def _from_model(path: Path, image_size: int | None) -> Extractor:
@@ -72,5 +71,8 @@ def _from_model(path: Path, image_size: int | None) -> Extractor:
     model = file.model()
     backbone, weights = model.backbone, model.adaptation.tensors()
     if not backbone.is_plain_vit:
-        backbone, weights = replace(backbone, name=str(path)), backbone.model.state_dict()
+        backbone, weights = (
+            replace(backbone, name=str(path.absolute())),
+            backbone.model.state_dict(),
+        )
     return Extractor(backbone, image_size or model.image_size, weights, model.seen or ())

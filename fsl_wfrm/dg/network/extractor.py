@@ -1,9 +1,9 @@
 """The networks that domain generalisation trains: from pixels to one feature vector an image."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from fsl_wfrm.backbones import Backbone, Encoder, make_encoder
 from fsl_wfrm.backbones.adaptation import UNADAPTED, Adaptation
 from fsl_wfrm.backbones.checkpoints import hash_weights
 from fsl_wfrm.backbones.modules import build_module, explaining_size, pooled, run
+from fsl_wfrm.errors import InputError
 from fsl_wfrm.images.labelled import Label
 from fsl_wfrm.model.model import Model
 from fsl_wfrm.model.readout import Readout
@@ -30,19 +31,24 @@ class Extractor:
     """Of what is trained. Without any, each module starts from torch's random stream."""
     seen: tuple[tuple[str, str], ...] = ()
     """The name and fingerprint of each domain that `dg` has trained these weights on."""
+    tune: tuple[str, ...] = ()
+    """The parts of it that are trained. None named means all."""
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    dtype: torch.dtype = torch.float32
+    """That of its products."""
 
-    def build(
-        self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
-    ) -> "Features":
-        """A module of its own, in evaluation mode. `dtype` is that of its products."""
+    def build(self) -> "Features":
+        """A module of its own, in evaluation mode."""
         backbone, size = self.backbone, self.image_size
         with explaining_size(backbone.name, size):
             if backbone.architecture is not None:
                 body = build_module(backbone.name, backbone.architecture, size, self.weights)
             else:
-                body = OffsetViT(make_encoder(backbone, size, device, dtype))
+                body = OffsetViT(make_encoder(backbone, size, self.device, self.dtype))
                 body.load_state_dict(self.weights or body.state_dict())
-            return Features(self, body, torch.device(device), dtype)
+            features = Features(self, body)
+        _tune_only(features.body, self.tune)
+        return features
 
     def fingerprint(self) -> str:
         """Stored runs hold this value, so its recipe can never change."""
@@ -73,10 +79,9 @@ class Features(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(
-        self, extractor: Extractor, body: nn.Module, device: torch.device, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, extractor: Extractor, body: nn.Module) -> None:
         super().__init__()
+        device, dtype = extractor.device, extractor.dtype
         self.body, pixels = body, extractor.backbone.conventions
         # An encoder sees to its own precision.
         self.reduced = dtype if dtype.itemsize == 2 and not isinstance(body, OffsetViT) else None
@@ -123,3 +128,19 @@ class OffsetViT(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.encoder.encode(images, Adaptation(offsets=self.offsets))
+
+
+def _tune_only(body: nn.Module, parts: Sequence[str]) -> None:
+    """Freeze all but these submodules. With none named, freeze nothing."""
+    parameters = dict(body.named_parameters())
+    tuned: set[str] = set()
+    for part in parts:
+        inside = {name for name in parameters if f"{name}.".startswith(f"{part}.")}
+        if not inside:
+            known = ", ".join(dict.fromkeys(name.split(".")[0] for name in parameters))
+            raise InputError(
+                f'The backbone has no part "{part}". Give --tune all, offsets, or some of: {known}.'
+            )
+        tuned |= inside
+    for name, parameter in parameters.items():
+        parameter.requires_grad_(name in tuned or not parts)

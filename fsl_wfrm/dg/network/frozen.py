@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsl_wfrm.dg.domains.loading import Loaded
+from fsl_wfrm.dg.network.extractor import Extractor
 from fsl_wfrm.model.model import Predictor
 from fsl_wfrm.model.readout import LinearReadout
 from fsl_wfrm.results.recorder import Recorder
@@ -54,22 +55,24 @@ def folded_readout(state: Mapping[str, Tensor]) -> LinearReadout:
     return LinearReadout(weight, state["heads.0.bias"])
 
 
-def encode(
+def with_features(
     domains: Sequence[Loaded],
-    predictor: Predictor,
+    extractor: Extractor,
     recorder: Recorder,
     checkpoint_seconds: float,
     progress: OnProgress,
 ) -> list[Loaded]:
-    """With their features, which the run keeps, so that a further method finds them ready."""
+    """The run keeps each domain's features, so that a further method finds them ready."""
+    predictor = Predictor(extractor.model(None, (), {}), extractor.device, extractor.dtype)
     meter, encoded = Meter("encoding", sum(len(data.pixels) for data in domains), progress), []
     for data in domains:
-        name = hashlib.sha256(
-            json.dumps([data.fingerprint, recorder.settings]).encode()
-        ).hexdigest()
+        identity = json.dumps([data.fingerprint, recorder.settings])
+        name = hashlib.sha256(identity.encode()).hexdigest()
         kept = Checkpoint(recorder.folder / "features" / f"{name[:32]}.pt", checkpoint_seconds)
-        chunks = [stored["features"]] if (stored := kept.read()) else []
-        meter.advance(done := sum(map(len, chunks)))
+        stored = kept.read()
+        chunks = [stored["features"]] if stored else []
+        done = sum(map(len, chunks))
+        meter.advance(done)
         while done < len(data.pixels):
             pixels = np.array(data.pixels[done : done + predictor.batch_size])
             chunks.append(predictor.outputs(torch.from_numpy(pixels))["features"])

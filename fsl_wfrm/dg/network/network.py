@@ -12,7 +12,6 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fsl_wfrm.dg.domains.batches import Batch
 from fsl_wfrm.dg.network.extractor import Features
 from fsl_wfrm.dg.network.frozen import Encoded
-from fsl_wfrm.errors import InputError
 from fsl_wfrm.runtime.devices import own_random_stream
 
 
@@ -113,18 +112,3 @@ class Network(nn.Module):
 
     def _norms(self) -> Iterator[_BatchNorm]:
         return (module for module in self.modules() if isinstance(module, _BatchNorm))
-
-
-def tune_only(extractor: Features, parts: Sequence[str]) -> None:
-    """Freeze all of the extractor but these submodules. With none named, freeze nothing."""
-    parameters = dict(extractor.body.named_parameters())
-    tuned: set[str] = set()
-    for part in parts:
-        if not (inside := {name for name in parameters if f"{name}.".startswith(f"{part}.")}):
-            known = ", ".join(dict.fromkeys(name.split(".")[0] for name in parameters))
-            raise InputError(
-                f'The backbone has no part "{part}". Give --tune all, offsets, or some of: {known}.'
-            )
-        tuned |= inside
-    for name, parameter in parameters.items():
-        parameter.requires_grad_(name in tuned or not parts)

@@ -7,12 +7,15 @@ from typing import Any
 
 from fsl_wfrm.dg.algorithms import ALGORITHMS
 from fsl_wfrm.dg.algorithms.base import Algorithm
-from fsl_wfrm.dg.configurations import option_key
+from fsl_wfrm.dg.network.schedule import Schedule
 from fsl_wfrm.errors import InputError, require_between, require_choice, require_integer
 from fsl_wfrm.runtime.arguments import as_json, as_list, names, numbers
 
 Algorithms = str | Iterable[str] | Mapping[str, str | Algorithm]
 Options = str | Mapping[str, Any]
+
+OF_SCHEDULE = tuple(field.name for field in fields(Schedule))
+OF_PERTURBATION = ("rho", "alpha", "clamp")
 
 
 def choose_algorithms(wanted: Algorithms, recipe: str) -> dict[str, Algorithm]:
@@ -54,7 +57,8 @@ def read_options(
     read: dict[str, dict[str, list[Any]]] = {label: {} for label in algorithms}
     for key in sorted(given, key=lambda key: "." in key):
         only, _, name = key.rpartition(".")
-        if not (owners := [own for own in known if name in known[own] and only in ("", own)]):
+        owners = [own for own in known if name in known[own] and only in ("", own)]
+        if not owners:
             every = ", ".join(f"{label}.{option}" for label in known for option in known[label])
             remedy = f"Choose from: {every}." if every else "They have no options."
             raise InputError(f'None of these algorithms has the option "{key}". {remedy}')
@@ -62,6 +66,11 @@ def read_options(
             values = {_option(algorithms[label], name, value) for value in given[key]}
             read[label][option_key(label, name)] = sorted(values)
     return read
+
+
+def option_key(label: str, option: str) -> str:
+    """What lists and trials call an algorithm's option, which may be named like a flag."""
+    return f"{label}.{option}" if option in OF_SCHEDULE + OF_PERTURBATION else option
 
 
 def _checked(label: object, algorithm: object) -> Algorithm:

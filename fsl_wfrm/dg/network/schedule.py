@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from fsl_wfrm.dg.augment import AUGMENTATIONS
 from fsl_wfrm.errors import (
     InputError,
     require_between,
@@ -16,7 +15,14 @@ from fsl_wfrm.errors import (
     require_integer,
     require_positive,
 )
+from fsl_wfrm.images.augment import Augmentation
 
+AUGMENTATIONS: dict[str, Augmentation | None] = {
+    "none": None,
+    "standard": Augmentation(least_area=0.8, flip=0.5, jitter=0.4),
+    "domainbed": Augmentation(least_area=0.7, flip=0.5, jitter=0.3, grey=0.1),
+    "shift": Augmentation(shift=4, flip=0.75),
+}
 OPTIMISERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "sgd": partial(torch.optim.SGD, momentum=0.9),
     "adam": torch.optim.Adam,
@@ -25,7 +31,7 @@ OPTIMISERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
 
 
 @dataclass(frozen=True)
-class Regimen:
+class Schedule:
     optimiser: str = "sgd"
     lr: float = 2e-3
     weight_decay: float = 5e-4
@@ -79,7 +85,7 @@ class Regimen:
         """The steps that draw as many images as sources of these sizes hold."""
         return math.ceil(sum(sizes) / sum(self.batch_sizes(len(sizes))))
 
-    def in_steps(self, sizes: Sequence[int]) -> "Regimen":
+    def in_steps(self, sizes: Sequence[int]) -> "Schedule":
         """The same schedule, no longer depending on the sources' sizes."""
         epoch = self.epoch(sizes)
         steps = self.steps or epoch * (self.epochs or 1)
