@@ -82,7 +82,7 @@ def curves(run: Run, rows: Sequence[Row], points: Points, label: str) -> bytes:
 
 def sensitivity(rows: Sequence[Row], curve: str, spread: str, names: Sequence[str]) -> bytes:
     """Accuracy against one setting, whose values are evenly spaced. `curve` is a row's line."""
-    values = sorted({row["value"] for row in rows})
+    values = sorted({row["value"] for row in rows}, key=lambda v: (isinstance(v, str), v))
     figure, panels = panel_grid(list(dict.fromkeys(map(title, rows))), height=2.2, margin=1)
     for dataset, name in dict.fromkeys((title(row), row[curve]) for row in rows):
         own = [row for row in rows if (title(row), row[curve]) == (dataset, name)]

@@ -9,7 +9,7 @@ from typing import Any
 from fsl_wfrm.errors import InputError, require_choice
 from fsl_wfrm.results.log import Score, once_each
 from fsl_wfrm.results.manifest import Manifest
-from fsl_wfrm.results.names import SETTINGS, join_name, split_name, stored_name
+from fsl_wfrm.results.names import join_name, parse_name, stored_name
 from fsl_wfrm.results.statistics import mean_and_ci95
 
 Row = dict[str, Any]
@@ -67,15 +67,17 @@ class Run:
         curves: dict[tuple[str, str, str], list[Row]] = {}
         for row in self.summary():
             with suppress(InputError):  # A stored name can be anything.
-                base, settings = split_name(row["method"])
+                base, settings = parse_name(row["method"])
                 for setting, value in settings.items():
                     curve = join_name(base, {k: v for k, v in settings.items() if k != setting})
                     point = row | {"setting": setting, "value": value, "curve": curve}
                     curves.setdefault((setting, row["dataset"], curve), []).append(point)
         return [
             point
-            for key in sorted(curves, key=lambda key: SETTINGS.index(key[0]))
-            for point in sorted(curves[key], key=lambda point: point["value"])
+            for key in sorted(curves, key=lambda key: key[0])
+            for point in sorted(
+                curves[key], key=lambda p: (isinstance(p["value"], str), p["value"])
+            )
             if len(curves[key]) > 1
         ]
 
