@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fsl_wfrm.fewshot.evaluation.evaluate import evaluate
     from fsl_wfrm.fewshot.fitting.classifier import FewShotClassifier
     from fsl_wfrm.fewshot.metatraining.metatrain import metatrain
+    from fsl_wfrm.model.onnxmodel import OnnxModel
     from fsl_wfrm.model.stored import DGModel
     from fsl_wfrm.risk import FGSM, PGD, WFRM, wfrm_loss
 
@@ -25,6 +26,7 @@ __all__ = [
     "DivergenceError",
     "FewShotClassifier",
     "InputError",
+    "OnnxModel",
     "evaluate",
     "evaluate_dg",
     "metatrain",
@@ -36,6 +38,7 @@ _LAZY = {
     "DGModel": "fsl_wfrm.model.stored",
     "FGSM": "fsl_wfrm.risk",
     "FewShotClassifier": "fsl_wfrm.fewshot.fitting.classifier",
+    "OnnxModel": "fsl_wfrm.model.onnxmodel",
     "PGD": "fsl_wfrm.risk",
     "WFRM": "fsl_wfrm.risk",
     "evaluate": "fsl_wfrm.fewshot.evaluation.evaluate",

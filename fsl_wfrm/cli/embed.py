@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 
 def embed(
-    model: options.ModelPath,
+    model: running.Model,
     images: running.Images,
     out: Annotated[Path, Option(metavar="FILE.npz", help="Gets the arrays paths and features.")],
     skip_unreadable: options.SkipUnreadable = False,
@@ -26,10 +26,12 @@ def embed(
     import numpy as np
 
     inference = running.Inference(model, backbone, device, precision)
+    inference.classifier._require_features()
     rows = [(row.name, row.outputs["features"]) for row in inference.on_paths(images)]
     if rows:
         paths, features = map(np.array, zip(*rows, strict=True))
-        with replacing(out) as temporary, temporary.open("wb") as file:
+        with replacing(out, "a NumPy archive") as temporary, temporary.open("wb") as file:
             np.savez(file, paths=paths, features=features)
-        logger.info("Wrote %s, with %d features for each of %d images.", out, *features.shape[::-1])
+        count, width = features.shape
+        logger.info("Wrote %s, with %d features for each of %d images.", out, width, count)
     inference.report_unreadable(skip=skip_unreadable, found=bool(rows))

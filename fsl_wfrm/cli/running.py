@@ -1,8 +1,9 @@
 """What the commands that run a model on images share."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 from typer import Argument, Option
 
@@ -13,15 +14,32 @@ from fsl_wfrm.runtime.progress import Progress
 
 if TYPE_CHECKING:
     from fsl_wfrm.images.folders import File
+    from fsl_wfrm.model.estimator import Classifier
     from fsl_wfrm.model.predict import Prediction
+    from fsl_wfrm.model.stored import StoredModel
+
+logger = logging.getLogger(__name__)
 
 FORMATS = ("table", "csv", "json")
 _KINDS = {".html": "an HTML page", ".npz": "a NumPy archive"}
 
+Model = Annotated[Path, Argument(help="A model file of `fit` or `dg`, or its ONNX export.")]
 Images = Annotated[list[Path], Argument(help="Image files, folders or zip archives.")]
 Style = Annotated[str, Option("--format", help=f"{', '.join(FORMATS)}.")]
 Precision = Annotated[
     str, Option(help="fp32, or bf16, fp16 or auto for speed at the cost of the later digits.")
+]
+TopK = Annotated[int, Option(help="How many classes to list for each image.")]
+Reject = Annotated[
+    float | None,
+    Option(
+        metavar="SHARE",
+        help='Say "none of these" of unfamiliar images, and of this share of known ones. '
+        "[default: as saved or exported]",
+    ),
+]
+NoReject = Annotated[
+    bool, Option("--no-reject", help="Label every image, even if the model was saved to reject.")
 ]
 
 
@@ -34,25 +52,44 @@ def require_output(flag: str, path: Path, suffixes: Sequence[str], inputs: Itera
     require_writable(path, inputs=inputs, kind=_KINDS.get(suffixes[0]))
 
 
+def files_of(paths: Sequence[Path]) -> Iterator["File"]:
+    from fsl_wfrm.images.datasets import required_images
+
+    return (file for path in paths for file in required_images(path))
+
+
+def rejection(classifier: "Classifier", reject: float | None, no_reject: bool) -> float | None:
+    """The share that the flags give, or else the model's own."""
+    if no_reject and reject is not None:
+        raise InputError("Give either --reject or --no-reject.")
+    if reject is None and not no_reject and classifier.reject is not None:
+        reject = classifier.reject
+        logger.info("Rejecting at %g, as saved. --no-reject labels every image.", reject)
+    return reject
+
+
 class Inference:
-    """A model file made ready on a device, and the images that it could not read."""
+    """A model of either kind, made ready, and the images that it could not read."""
 
     def __init__(self, path: Path, backbone: str | None, device: str, precision: str) -> None:
         from fsl_wfrm.images.decoding import UnreadableImage
-        from fsl_wfrm.model.file import ModelFile
-        from fsl_wfrm.model.stored import StoredModel
+        from fsl_wfrm.model.opening import open_model
 
-        self.estimator = StoredModel(ModelFile.read(path), backbone, device, precision)
-        self.model, self.predictor = self.estimator._fitted(), self.estimator._predictor()
+        self.classifier = open_model(path, backbone, device, precision)
+        self.model, self.runner = self.classifier._fitted(), self.classifier._predictor()
         self._unreadable: list[UnreadableImage] = []
+
+    def require_model_file(self, task: str) -> "StoredModel":
+        from fsl_wfrm.model.onnxmodel import OnnxModel
+
+        if isinstance(self.classifier, OnnxModel):
+            raise InputError(f"{task} needs the model file, and not its ONNX export. Give that.")
+        return cast("StoredModel", self.classifier)
 
     def on_paths(self, paths: Sequence[Path], *, quiet: bool = False) -> Iterator["Prediction"]:
         """Paths with no images are refused at once, before the first prediction is asked for."""
-        from fsl_wfrm.images.datasets import required_images
-        from fsl_wfrm.images.folders import find_images
-
-        total = sum(1 for path in paths for _ in required_images(path))
-        return self.on((file for path in paths for file in find_images(path)), total, quiet=quiet)
+        total = sum(1 for _ in files_of(paths))
+        return self.on(files_of(paths), total, quiet=quiet)
 
     def on(
         self, files: Iterable["File"], total: int, *, quiet: bool = False
@@ -60,7 +97,7 @@ class Inference:
         from fsl_wfrm.model.predict import predict
 
         with show_progress(quiet=quiet) as progress:
-            for prediction in predict(self.predictor, files, self._unreadable.append):
+            for prediction in predict(self.runner, files, self._unreadable.append):
                 done = min(total, prediction.position + 1)
                 progress(Progress("predicting", done, total, f"{done}/{total} images"))
                 yield prediction

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 def score(
-    model: options.ModelPath,
+    model: running.Model,
     labelled: Annotated[
         Path, Argument(help="Class folders, a zip of them, or a CSV or TSV of paths and labels.")
     ],
@@ -28,6 +28,7 @@ def score(
         Path | None,
         Option(metavar="NEW_MODEL", help="Also write the model, calibrated on these images."),
     ] = None,
+    columns: options.Columns = None,
     skip_unreadable: options.SkipUnreadable = False,
     backbone: options.MovedBackbone = None,
     device: options.Device = "auto",
@@ -37,17 +38,16 @@ def score(
     require_choice("format", style, running.FORMATS)
     if html is not None:
         running.require_output("--html", html, (".html", ".htm"), [model, labelled])
-    from fsl_wfrm.images.datasets import read_labelled
-    from fsl_wfrm.inspection.gallery import Gallery
-    from fsl_wfrm.model.file import require_replaceable
+    from fsl_wfrm.images.labelled import read_labelled
+    from fsl_wfrm.inspection.pages import Gallery
     from fsl_wfrm.model.scorecard import Scorecard, class_indices
 
     if calibrate_into is not None:
-        require_writable(calibrate_into, inputs=[labelled, backbone])
-        require_replaceable(calibrate_into)
+        require_writable(calibrate_into, inputs=[labelled, backbone], kind="a model")
     inference = running.Inference(model, backbone, device, precision)
     inference.model.require_classes()
-    files, labels = read_labelled(labelled, inference.model.classes)
+    stored = None if calibrate_into is None else inference.require_model_file("--calibrate-into")
+    files, labels, _ = read_labelled(labelled, columns=columns, known=inference.model.classes)
     truths = class_indices(labels, inference.model.classes)
     card = Scorecard(inference.model, keep_features=calibrate_into is not None)
     mistakes = Gallery(limit=60)
@@ -64,10 +64,10 @@ def score(
     else:
         print(card.as_csv() if style == "csv" else card.as_text())
     if html is not None:
-        from fsl_wfrm.inspection.scorepage import write_scores
+        from fsl_wfrm.inspection.pages import write_scores
 
         write_scores(html, f"{model.name} on {labelled.resolve().name}", card, mistakes, truths)
         logger.info("Wrote %s.", html)
-    if calibrate_into is not None:
-        inference.estimator._adopt(card.calibrated()).save(calibrate_into)
+    if calibrate_into is not None and stored is not None:
+        stored._adopt(card.calibrated(stored._fitted())).save(calibrate_into)
         logger.info("Wrote %s.", calibrate_into)

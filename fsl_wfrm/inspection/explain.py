@@ -7,12 +7,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fsl_wfrm.backbones import Encoder
+from fsl_wfrm.images.pixels import Pixels
 from fsl_wfrm.model.model import Predictor
+from fsl_wfrm.model.predict import Floats
 from fsl_wfrm.runtime.devices import own_modes
 
 REGIONS = 8
 _LEAST_GRID = 6
 _ROUNDS = 10
+
+
+def heat(predictor: Predictor, pixels: Pixels) -> Floats:
+    """`heat_map`, for code that knows nothing of torch."""
+    return heat_map(predictor, torch.tensor(pixels)).numpy()
 
 
 def heat_map(predictor: Predictor, pixels: Tensor) -> Tensor:

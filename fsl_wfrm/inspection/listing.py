@@ -18,8 +18,11 @@ def list_predictions(
     top_k: int,
     reject: float | None = None,
 ) -> Iterator[str]:
-    """Lines of "table", "csv" or "json", with the `top_k` most likely classes of each image."""
-    records = (_record(prediction, classes, top_k, reject) for prediction in predictions)
+    """Lines of "table", "csv" or "json", with the `top_k` most likely classes of each image.
+
+    With no `classes`, labels and probabilities are null.
+    """
+    records = (as_record(prediction, classes, top_k, reject) for prediction in predictions)
     ranks = ["", *(f"_{rank}" for rank in range(2, min(top_k, len(classes)) + 1))]
     extras = [] if reject is None else ["familiarity"]
     if style == "json":
@@ -39,17 +42,17 @@ def list_predictions(
             + "Path"
         )
         for record in records:
-            line = "".join(
-                f"{printable(_REJECTED if label is None else str(label)):{width}}  {value:11.3f}  "
-                for label, value in _ranked(record)
-            )
+            line = "".join(_cells(label, value, width) for label, value in _ranked(record))
             line += "".join(f"{record[key]:11.3f}  " for key in extras)
             yield line + printable(record["path"])
 
 
-def _record(
+def as_record(
     prediction: Prediction, classes: Sequence[Label], top_k: int, reject: float | None
 ) -> dict[str, Any]:
+    """One image's row of `predict --format json`."""
+    if not classes:
+        return {"path": prediction.name, "label": None, "probability": None}
     top = [{"label": classes[i], "probability": round(p, 6)} for i, p in prediction.best(top_k)]
     record: dict[str, Any] = {"path": prediction.name, **top[0]}
     if reject is not None:
@@ -59,7 +62,14 @@ def _record(
     return record | ({"top": top} if top_k > 1 else {})
 
 
-def _ranked(record: dict[str, Any]) -> list[tuple[Label | None, float]]:
+def _cells(label: Label | None, probability: float | None, width: int) -> str:
+    if probability is None:
+        return f"{'-':{width}}  {'-':>11}  "
+    name = _REJECTED if label is None else printable(str(label))
+    return f"{name:{width}}  {probability:11.3f}  "
+
+
+def _ranked(record: dict[str, Any]) -> list[tuple[Label | None, float | None]]:
     return [
         (entry["label"], entry["probability"]) for entry in (record, *record.get("top", [])[1:])
     ]

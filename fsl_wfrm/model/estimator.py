@@ -1,51 +1,50 @@
-"""The Python methods that a model has whether `fit` or `dg` made it."""
+"""The Python methods of a model, whether `fit`, `dg` or `export` made it. It imports no torch."""
 
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fsl_wfrm.errors import InputError, first_line
-from fsl_wfrm.images.datasets import images_of, labelled_images, read_labelled
-from fsl_wfrm.images.labelled import Label
-from fsl_wfrm.model.export import export_onnx
-from fsl_wfrm.model.model import Model, Predictor
-from fsl_wfrm.model.predict import Floats, Prediction, predict_all
+from fsl_wfrm.images.datasets import images_of, labelled_images
+from fsl_wfrm.images.labelled import Label, read_labelled
+from fsl_wfrm.images.names import one_spelling
+from fsl_wfrm.model.agreement import Agreement
+from fsl_wfrm.model.answers import Answers
+from fsl_wfrm.model.predict import Description, Floats, Prediction, Runner, predict_all
 from fsl_wfrm.model.scorecard import Scorecard, class_indices
 from fsl_wfrm.runtime.arguments import StrPath
 
+if TYPE_CHECKING:
+    from fsl_wfrm.model.model import Model, Predictor
 
-class Estimator:
+
+class Classifier:
     """Images are paths, PIL images, arrays, tensors, a Dataset, a DataLoader, a folder or a zip.
 
     One image alone counts as a list of one.
     """
 
     classes_: NDArray[Any]
+    """The model's classes, and any that `partial_fit` was told of and has no image of yet."""
     reject: float | None
-    _model: Model
 
     def predict(self, X: Any) -> NDArray[Any]:
         """The most likely label of each image, or None for one that `reject` turns away."""
-        self._fitted().require_classes(self.reject)
+        model = self._fitted()
+        model.require_classes(self.reject)
         choices = [row.choice(self.reject) for row in self._predictions(X)]
         if self.reject is None:
-            return self.classes_.take(np.array(choices, int))
-        return np.array([None if i is None else self._model.classes[i] for i in choices], object)
+            return np.array(model.classes).take(np.array(choices, int))
+        return Answers.of(choices, model.classes)
 
     def predict_proba(self, X: Any) -> Floats:
         """[images, classes], in the order of `classes_`."""
-        self._fitted().require_classes()
-        return self._output("probabilities", X).reshape(-1, len(self.classes_))
-
-    def decision_function(self, X: Any) -> Floats:
-        """[images, classes] logits. For two classes, [images]: the second's less the first's."""
-        self._fitted().require_classes()
-        logits = self._output("logits", X).reshape(-1, len(self.classes_))
-        return logits[:, 1] - logits[:, 0] if len(self.classes_) == 2 else logits
+        return self._by_class("probabilities", X, unlearned=0)
 
     def score_samples(self, X: Any) -> Floats:
         """[images]: the familiarity, from 0 to 1, that is compared with `reject`."""
@@ -54,44 +53,33 @@ class Estimator:
 
     def transform(self, X: Any) -> Floats:
         """[images, width]: the backbone's features, as the model has adapted them."""
+        self._require_features()
         if not len(features := self._output("features", X)):
             raise InputError("Give at least one image.")
         return features
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The share that `predict` gets right. `X` may hold the labels, as in `fit`."""
-        self._fitted().require_classes(self.reject)
+        model = self._fitted()
+        model.require_classes(self.reject)
         if y is None:
             pairs = self._labelled(X, y)
             hits = [row.choice(self.reject) == truth for row, truth in pairs]
         else:  # A fold of cross-validation may well have a class that was not learned.
-            truths = class_indices(as_labels(y), self._model.classes, strict=False)
+            truths = class_indices(as_labels(y), model.classes, strict=False)
             guesses = [row.choice(self.reject) for row in self._predictions(X)]
             _require_as_many(len(guesses), len(truths))
             hits = [guess == truth for guess, truth in zip(guesses, truths, strict=True)]
         return float(np.average(hits, weights=sample_weight))
 
-    def calibrate_on(self, X: Any, y: Any = None) -> Self:
-        """Calibrate on labelled images that the model has not learned from."""
-        self._fitted().require_classes()
-        card = Scorecard(self._model, keep_features=True)
-        for prediction, truth in self._labelled(X, y):
-            card.add(prediction, truth)
-        return self._adopt(card.calibrated())
-
-    def export(self, path: StrPath, *, features: bool = False) -> None:
-        """Write one ONNX file. `features` and `reject` each add outputs after the first."""
-        export_onnx(self._fitted(), Path(path), features=features, reject=self.reject)
-
-    def _fitted(self) -> Model:
-        return self._model
-
-    def _predictor(self) -> Predictor:
+    def _fitted(self) -> Description:
         raise NotImplementedError
 
-    def _adopt(self, model: Model) -> Self:
-        self._model, self.classes_ = model, np.array(model.classes)
-        return self
+    def _predictor(self) -> Runner:
+        raise NotImplementedError
+
+    def _require_features(self) -> None:
+        """Only an ONNX file can lack them."""
 
     def _predictions(self, images: Any) -> Iterator[Prediction]:
         return predict_all(self._predictor(), images_of(images))
@@ -99,15 +87,88 @@ class Estimator:
     def _output(self, name: str, images: Any) -> Floats:
         return np.array([row.outputs[name] for row in self._predictions(images)], np.float32)
 
+    def _by_class(self, name: str, images: Any, unlearned: float) -> Floats:
+        """An output with a column for each of `classes_`."""
+        model = self._fitted()
+        model.require_classes()
+        rows = self._output(name, images).reshape(-1, len(model.classes))
+        column_of = {label: column for column, label in enumerate(self.classes_.tolist())}
+        table = np.full((len(rows), len(column_of)), unlearned, np.float32)
+        table[:, [column_of[label] for label in model.classes]] = rows
+        return table
+
     def _labelled(self, X: Any, y: Any) -> Iterator[tuple[Prediction, int]]:
         """Each prediction, with the index of its true class."""
-        images, labels = images_and_labels(X, y, self._model.classes)
-        indices = class_indices(labels, self._model.classes)
+        classes = self._fitted().classes
+        images, labels = images_and_labels(X, y, classes)
+        indices = class_indices(labels, classes)
         for row in predict_all(self._predictor(), images):
-            indices += class_indices(labels[len(indices) :], self._model.classes)
+            indices += class_indices(labels[len(indices) :], classes)
             yield row, indices[row.position]
         if not labels:
             raise InputError("Give at least one image.")
+
+
+class Estimator(Classifier):
+    """With what only a model in torch can do."""
+
+    _model: "Model"
+
+    def decision_function(self, X: Any) -> Floats:
+        """[images, classes] logits. For two classes, [images]: the second's less the first's."""
+        logits = self._by_class("logits", X, unlearned=float(np.finfo(np.float32).min))
+        return logits[:, 1] - logits[:, 0] if len(self.classes_) == 2 else logits
+
+    def get_feature_names_out(self, input_features: Any = None) -> NDArray[np.object_]:
+        """The names of `transform`'s columns, after scikit-learn's convention."""
+        prefix = type(self).__name__.lower()
+        return np.array([f"{prefix}{index}" for index in range(self._predictor().width)], object)
+
+    def calibrate_on(self, X: Any, y: Any = None) -> Self:
+        """Calibrate on labelled images that the model has not learned from."""
+        self._fitted().require_classes()
+        card = Scorecard(self._model, keep_features=True)
+        for prediction, truth in self._labelled(X, y):
+            card.add(prediction, truth)
+        return self._adopt(card.calibrated(self._model))
+
+    def export(
+        self, path: StrPath, *, features: bool = False, int8: bool = False, check: Any = None
+    ) -> Agreement | None:
+        """Write one ONNX file. `features` and `reject` each add outputs after the first.
+
+        The result says how it agrees with this model on the images to `check`, or else, with
+        `int8`, on any that were kept.
+        """
+        from fsl_wfrm.model.export import export_onnx
+
+        return export_onnx(
+            self._fitted(),
+            Path(path),
+            features=features,
+            reject=self.reject,
+            int8=int8,
+            check=None if check is None else images_of(check),
+        )
+
+    def _fitted(self) -> "Model":
+        return self._model
+
+    def _predictor(self) -> "Predictor":
+        raise NotImplementedError
+
+    def _adopt(self, model: "Model") -> Self:
+        self._model, self.classes_ = model, np.array(model.classes)
+        return self
+
+    def _with_reject(self) -> "Model":
+        """The model as it is saved, with the `reject` that is set now."""
+        model = self._fitted()
+        training = {key: value for key, value in model.training.items() if key != "reject"}
+        if self.reject is not None:
+            model.require_classes(self.reject)
+            training["reject"] = float(self.reject)
+        return replace(model, training=training)
 
 
 def images_and_labels(
@@ -116,10 +177,11 @@ def images_and_labels(
     """From both, or from a path or a dataset alone. A dataset's labels arrive with its images."""
     labels: list[Label] = []
     if y is None and isinstance(X, str | os.PathLike):
-        return read_labelled(Path(X), known)
+        files, names, _ = read_labelled(Path(X), known=known)
+        return files, list(names)
     if y is None:
         return labelled_images(X, labels), labels
-    images, labels = list(images_of(X)), as_labels(y)
+    images, labels = list(images_of(X)), one_spelling(as_labels(y), known)
     _require_as_many(len(images), len(labels))
     return images, labels
 

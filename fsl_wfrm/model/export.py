@@ -3,24 +3,28 @@
 import json
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fsl_wfrm.errors import InputError
+from fsl_wfrm.images.pixels import Decoded
+from fsl_wfrm.model.agreement import Agreement, compare
 from fsl_wfrm.model.model import Model, Predictor
+from fsl_wfrm.model.onnxmodel import FORMAT, FORMAT_VERSION, OnnxFile, require_onnx
 from fsl_wfrm.runtime.atomic import replacing, require_writable
 from fsl_wfrm.runtime.devices import readable_tf32
 
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
 logger = logging.getLogger(__name__)
 
-FORMAT = "fsl-wfrm-onnx"
-FORMAT_VERSION = 2
 OPSET = 20  # The first with an operator for GELU.
 
 _LARGEST_FILE = 2**31
@@ -40,9 +44,15 @@ class _Exported(torch.nn.Module):
 
 
 def export_onnx(
-    model: Model, path: Path, *, features: bool = False, reject: float | None = None
-) -> None:
-    """Write the file, once onnxruntime has shown that it gives the model's outputs.
+    model: Model,
+    path: Path,
+    *,
+    features: bool = False,
+    reject: float | None = None,
+    int8: bool = False,
+    check: Iterable[Any] | None = None,
+) -> Agreement | None:
+    """Write the file, and say how it agrees with the model on the images to `check`.
 
     It has one output unless more are asked for, since programs unpack `session.run(None, ...)`.
     """
@@ -50,21 +60,44 @@ def export_onnx(
     names += ["features"] if features or not names else []
     if reject is not None:
         model.require_classes(reject)
-        names, reject = [*names, "familiarity", "rejected"], float(reject)
+        reject = float(reject)
+    names += ["familiarity"] if model.is_calibrated else []
+    names += [] if reject is None else ["rejected"]
     require_writable(path, kind="an ONNX model")
-    if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
-        raise InputError(
-            f"Exporting needs {', '.join(missing)}. Install the `onnx` extra: run "
-            "pip install '.[onnx]' in the project's folder."
-        )
+    require_onnx("Exporting", "onnx", "onnxscript", "onnxruntime")
     import onnx
-    import onnxruntime
 
     if 4 * model.weight_count() >= _LARGEST_FILE:
         raise InputError("One ONNX file holds at most 2 GB. Fit on a smaller backbone.")
     logger.info("Tracing the model, which can take a minute.")
     predictor = Predictor(model).eval()
-    shape = (3, 3, model.image_size, model.image_size)
+    proto = _traced(predictor, names, reject)
+    if int8:
+        from fsl_wfrm.model.quantising import quantised
+
+        proto = quantised(proto, model.preprocessing())
+    if model.is_calibrated and reject is None:
+        del proto.graph.output[-1]  # It stays in the graph, for a later `predict --reject`.
+    onnx.helper.set_model_props(proto, _metadata(model, reject, int8))
+
+    agreement = None
+    with replacing(path, "an ONNX model") as temporary:
+        temporary.write_bytes(proto.SerializeToString())
+        if check is not None:
+            agreement = compare(predictor, OnnxFile(temporary), check, reject)
+        elif int8 and model.kept:
+            kept = [Decoded("kept", pixels) for pixels in model.kept.pixels.numpy()]
+            agreement = compare(predictor, OnnxFile(temporary), kept, reject, are_kept=True)
+        elif int8:
+            logger.warning("The int8 file is unchecked. Test it on your images with --check.")
+    return agreement
+
+
+def _traced(predictor: Predictor, names: list[str], reject: float | None) -> "ModelProto":
+    """The float32 graph, once ONNX Runtime has shown that it gives the model's outputs."""
+    import onnxruntime
+
+    shape = (3, 3, predictor.image_size, predictor.image_size)
     images = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     # Before tracing, so that whatever the encoder caches is made of real tensors.
     checks = [(batch, predictor.outputs(batch)) for batch in (images[:1], images)]
@@ -80,21 +113,11 @@ def export_onnx(
             verbose=False,
         )
     assert program is not None
-    proto = program.model_proto
+    proto: ModelProto = program.model_proto
     graph = proto.graph
     # The exporter notes stack traces, with this computer's paths, on everything.
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
         del part.metadata_props[:]
-    onnx.helper.set_model_props(
-        proto,
-        {
-            "format": FORMAT,
-            "format_version": str(FORMAT_VERSION),
-            "classes": json.dumps(model.classes),
-            "preprocessing": json.dumps(model.preprocessing()),
-        }
-        | ({} if reject is None else {"reject": json.dumps(reject)}),
-    )
 
     content = proto.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
@@ -105,8 +128,45 @@ def export_onnx(
                 np.testing.assert_allclose(
                     ours, expected[name].numpy(), atol=tolerance, err_msg="Export is faulty."
                 )
-    with replacing(path) as temporary:
-        temporary.write_bytes(content)
+    return proto
+
+
+def _metadata(model: Model, reject: float | None, int8: bool) -> dict[str, str]:
+    about = {
+        "classes": model.classes,
+        "preprocessing": _steps(model),
+        "decoding": model.decoding.stored(),
+        "calibrated": model.is_calibrated,
+        "int8": int8,
+        "digests": sorted(model.support_digests()),
+    }
+    if reject is not None:
+        about["reject"] = reject
+    encoded = {key: json.dumps(value) for key, value in about.items()}
+    return {"format": FORMAT, "format_version": str(FORMAT_VERSION), **encoded}
+
+
+def _steps(model: Model) -> dict[str, Any]:
+    """Everything between an image file and the graph's input, in order."""
+    decoding, pixels = model.decoding, model.preprocessing()
+    return {
+        "frame": "first",
+        **decoding.stated(),
+        "deep_samples": "scaled to 8 bits, over pixel_range or else the file's depth",
+        "orientation": "exif",
+        "alpha_background": "white",
+        "alpha_background_of_white_images": "white" if decoding.always_on_white else "black",
+        "colour": "RGB",
+        "colour_profile": "ignored",
+        "image_size": pixels["image_size"],
+        "resize": pixels["resize"],
+        "interpolation": pixels["interpolation"],
+        "antialias": True,
+        "divide_by": 255,
+        "mean": pixels["mean"],
+        "std": pixels["std"],
+        "layout": "NCHW",
+    }
 
 
 @contextmanager

@@ -3,20 +3,21 @@
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from fsl_wfrm.errors import InputError, quoted
 from fsl_wfrm.images.labelled import Label
 from fsl_wfrm.images.likeness import image_digest
-from fsl_wfrm.model.calibration import Calibration, HeldOut, class_directions, left_out_nearness
-from fsl_wfrm.model.model import Model
-from fsl_wfrm.model.predict import Floats, Prediction
+from fsl_wfrm.images.names import class_key
+from fsl_wfrm.model.predict import Description, Floats, Prediction
 from fsl_wfrm.report.tables import Table, csv_line, figure
 from fsl_wfrm.results.statistics import wilson_interval
+
+if TYPE_CHECKING:
+    from fsl_wfrm.model.model import Model
 
 logger = logging.getLogger(__name__)
 
@@ -32,8 +33,9 @@ def class_indices(
 
     Unless `strict`, an unknown label is warned of, and has the index -1.
     """
-    index_of = {key: index for index, name in enumerate(classes) for key in (name, str(name))}
-    indices = [index_of.get(label, index_of.get(str(label), -1)) for label in labels]
+    exact = {name: index for index, name in enumerate(classes)}
+    spelled = {class_key(name): index for index, name in enumerate(classes)}
+    indices = [exact.get(label, spelled.get(class_key(label), -1)) for label in labels]
     if unknown := sorted({str(label) for label, i in zip(labels, indices, strict=True) if i < 0}):
         problem = f"The model does not know {_some(unknown)}. Its classes are {_some(classes)}."
         if strict:
@@ -60,7 +62,7 @@ def calibration_error(bins: NDArray[np.float64]) -> float:
 class Scorecard:
     """Tallies predictions against the truth, one at a time."""
 
-    def __init__(self, model: Model, *, keep_features: bool = False) -> None:
+    def __init__(self, model: Description, *, keep_features: bool = False) -> None:
         self.model, way = model, len(model.classes)
         self.confusion = np.zeros((way, way), int)
         self.learned: list[str] = []
@@ -114,11 +116,16 @@ class Scorecard:
     def headline(self) -> list[str]:
         summary = self.summary()
         low, high = summary["accuracy_interval"]
-        state = "calibrated" if self.model.calibration else "not calibrated"
+        states = {
+            True: " (the model is calibrated)",
+            False: " (the model is not calibrated)",
+            None: "",
+        }
+        state = states[self.model.is_calibrated]
         return [
             f"Accuracy: {summary['accuracy']:.1f}% ({self.confusion.trace()} of "
             f"{summary['images']} images; 95% interval {low:.1f}% to {high:.1f}%)",
-            f"Calibration error: {summary['calibration_error']:.3f} (the model is {state})",
+            f"Calibration error: {summary['calibration_error']:.3f}{state}",
         ]
 
     def by_class(self) -> Table:
@@ -151,9 +158,18 @@ class Scorecard:
         rows = zip(classes, self.confusion.tolist(), strict=True)
         return "\n".join(map(csv_line, [header, *([*a.values(), *b] for a, b in rows)]))
 
-    def calibrated(self) -> Model:
+    def calibrated(self, model: "Model") -> "Model":
         """The model, calibrated on the distinct images here that it had not learned from."""
-        model, rows = self.model, list((self._kept or {}).values())
+        import torch
+
+        from fsl_wfrm.model.calibration import (
+            Calibration,
+            HeldOut,
+            class_directions,
+            left_out_nearness,
+        )
+
+        rows = list((self._kept or {}).values())
         counts = np.bincount([truth for *_, truth in rows], minlength=len(model.classes))
         if few := [name for name, n in zip(model.classes, counts, strict=True) if n < 2]:
             raise InputError(

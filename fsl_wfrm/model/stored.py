@@ -22,14 +22,15 @@ class StoredModel(Estimator):
         precision: str = "fp32",
         reject: float | None = None,
     ) -> None:
-        self._device, self.reject = choose_device(device), reject
+        self._device = choose_device(device)
         self._dtype = PRECISIONS[choose_precision(precision, self._device)]
         self._was_embedded = file.has_backbone
         self._adopt(file.model(backbone))
+        self.reject = self._model.reject if reject is None else reject
 
     def save(self, path: StrPath) -> None:
         """Write one safetensors file, as after `calibrate_on`."""
-        save_model(self._model, Path(path), embed_backbone=self._was_embedded)
+        save_model(self._with_reject(), Path(path), embed_backbone=self._was_embedded)
 
     def _adopt(self, model: Model) -> Self:
         self._ready: Predictor | None = None

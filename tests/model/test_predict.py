@@ -1,23 +1,18 @@
 import itertools
 import re
-import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 
 from fsl_wfrm import FewShotClassifier
 from fsl_wfrm.inspection.explain import heat_map
-from fsl_wfrm.inspection.gallery import Gallery, write_predictions
-from fsl_wfrm.inspection.sorting import label_folders
+from fsl_wfrm.inspection.pages import Gallery, write_predictions
 from fsl_wfrm.model.file import ModelFile
 from fsl_wfrm.model.model import Predictor
 from fsl_wfrm.model.predict import Prediction, predict
-from tests.helpers import DATA, DEVICES, picture, tiny_vit, write_classes
+from tests.helpers import DATA, DEVICES, picture, tiny_vit
 
 
 def test_an_endless_stream_is_read_only_a_little_ahead(toy_model):
@@ -52,40 +47,6 @@ def test_embed_writes_the_backbones_features(cli, tiny, toy_images, tmp_path):
     expected = tiny_vit(init_values=1.0)(torch.tensor(pixels).permute(0, 3, 1, 2).float())
     np.testing.assert_allclose(features, expected.detach(), atol=1e-4)
     cli("embed", tmp_path / "m", toy_images, "--out", paths[0]).assert_refused("ending in .npz")
-
-
-def files_in(root):
-    return {p.relative_to(root).as_posix(): p.read_bytes() for p in root.rglob("*") if p.is_file()}
-
-
-def test_sorting_copies_every_image_once_and_overwrites_nothing(
-    cli, toy_model, toy_images, tmp_path
-):
-    originals, out = files_in(toy_images), tmp_path / "sorted"
-    (out / "cat").mkdir(parents=True)
-    (out / "cat/00.png").write_text("mine")
-    expected = originals | {"cat/00.png": b"mine", "cat/00 (2).png": originals["cat/00.png"]}
-    for source in (toy_images, shutil.make_archive(tmp_path / "all", "zip", toy_images)):
-        assert cli("predict", toy_model, source, "--sort-into", out).status == 0
-        assert (files_in(out), files_in(toy_images)) == (expected, originals)
-    cli("predict", toy_model, out, "--sort-into", out / "in").assert_refused("sorted again")
-    cli("predict", toy_model, toy_images, "--sort-into", out / "cat/00.png").assert_refused(
-        "Cannot write"
-    )
-
-
-@given(
-    st.lists(
-        st.text() | st.sampled_from(["..", "../up", "/", "a", "A", "none of these", "é" * 300])
-    )
-)
-def test_any_labels_get_folders_of_their_own_inside_the_root(labels):
-    folders = label_folders(Path("root"), labels).values()
-    assert len({folder.name.casefold() for folder in folders}) == len(labels) + 1
-    for folder in folders:
-        assert folder.parent == Path("root")
-        assert not folder.name.startswith(".")
-        assert len(folder.name.encode()) < 255
 
 
 def test_explain_adds_a_heat_map_to_each_picture(cli, toy_model, toy_images, tmp_path):

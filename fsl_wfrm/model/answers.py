@@ -1,0 +1,56 @@
+"""Predicted labels, among which some may be "none of these"."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from fsl_wfrm.images.labelled import Label
+
+
+class Answers(np.ndarray[Any, Any]):
+    """A row of labels in which a rejected image reads as None.
+
+    scikit-learn's metrics cannot sort None among labels. So the array itself, which they take by
+    `np.asarray`, holds a `stand_in` of the labels' own type that is none of the classes.
+    """
+
+    stand_in: Label | None = None
+
+    @classmethod
+    def of(cls, choices: Sequence[int | None], classes: Sequence[Label]) -> "Answers":
+        stand_in: Any = "(none)" if isinstance(classes[0], str) else -1
+        while stand_in in classes:
+            stand_in = f"({stand_in})" if isinstance(stand_in, str) else stand_in - 1
+        indices = np.array([len(classes) if index is None else index for index in choices], int)
+        answers = np.array([*classes, stand_in])[indices].view(cls)
+        answers.stand_in = stand_in
+        return answers
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.stand_in = getattr(source, "stand_in", None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return np.array, (self.tolist(), object)
+
+    def __getitem__(self, key: Any) -> Any:
+        item = super().__getitem__(key)
+        if isinstance(item, np.ndarray):
+            return item
+        return None if item == self.stand_in else np.asarray(item).item()
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __contains__(self, label: object) -> bool:
+        return bool((self == label).any())
+
+    def __eq__(self, other: object) -> Any:
+        return np.asarray(self) == np.asarray(self.stand_in if other is None else other)
+
+    def __ne__(self, other: object) -> Any:
+        return ~(self == other)
+
+    def tolist(self) -> Any:
+        values = np.asarray(self)
+        return np.where(values == self.stand_in, np.array(None), values.astype(object)).tolist()

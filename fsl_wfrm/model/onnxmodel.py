@@ -1,0 +1,149 @@
+"""Our ONNX files, run without torch. docs/ship.md describes them."""
+
+import json
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from fsl_wfrm.errors import DivergenceError, InputError, first_line, require_format, require_share
+from fsl_wfrm.images.labelled import Label
+from fsl_wfrm.images.options import Decoding
+from fsl_wfrm.images.pixels import Pixels
+from fsl_wfrm.model.estimator import Classifier
+from fsl_wfrm.model.predict import Floats
+from fsl_wfrm.runtime.arguments import StrPath
+
+FORMAT = "fsl-wfrm-onnx"
+FORMAT_VERSION = 3
+
+_BATCH_PIXELS = 2**18
+
+
+def require_onnx(task: str, *packages: str) -> None:
+    if missing := [name for name in packages if not find_spec(name)]:
+        raise InputError(
+            f"{task} needs {', '.join(missing)}. Install the `onnx` extra: run "
+            "pip install '.[onnx]' in the project's folder."
+        )
+
+
+class OnnxFile:
+    """A file in ONNX Runtime, on the CPU. It answers for a `Model` and for its `Predictor`."""
+
+    def __init__(self, path: Path) -> None:
+        require_onnx("An ONNX file", "onnx", "onnxruntime")
+        if not path.is_file():
+            problem = "is a folder" if path.exists() else "does not exist"
+            raise InputError(f"The model {path} {problem}. Give a file that `export` wrote.")
+        self.path = path
+        try:
+            self._open(str(path))
+            about = _read_metadata(path, self._session.get_modelmeta().custom_metadata_map)
+            steps = about["preprocessing"]
+            self.classes: tuple[Label, ...] = tuple(about["classes"])
+            self.image_size = int(steps["image_size"])
+            self.decoding = Decoding.of(**about["decoding"])
+            self._mean, self._std = np.array([steps["mean"], steps["std"]], np.float32)
+            self.reject: float | None = about.get("reject")
+            self.is_calibrated: bool | None = about["calibrated"]
+            self._digests = frozenset(about["digests"])
+        except (InputError, MemoryError):
+            raise
+        except Exception as error:  # ONNX Runtime's errors share no other class.
+            raise InputError(
+                f"{path} is damaged, or is not an ONNX file. Copy it again, or export it again. "
+                f"({first_line(error)})"
+            ) from error
+        # An int8 file rounds a whole batch on one scale, so images would affect each other.
+        self.batch_size = 1 if about["int8"] else max(1, _BATCH_PIXELS // self.image_size**2)
+
+    def run(self, pixels: Pixels) -> dict[str, Floats]:
+        normalised = (pixels.astype(np.float32) / 255 - self._mean) / self._std
+        rows = self._session.run(self.outputs, {"images": normalised.transpose(0, 3, 1, 2)})
+        if not all(np.isfinite(values).all() for values in rows):
+            raise DivergenceError("The predictions are not finite. Export the model again.")
+        return dict(zip(self.outputs, rows, strict=True))
+
+    def support_digests(self) -> frozenset[str]:
+        return self._digests
+
+    def require_classes(self, reject: float | None = None) -> None:
+        require_share(reject)
+        if not self.classes:
+            raise InputError(f"{self.path} is an extractor with no classifier. Use `embed`.")
+        if reject is not None:
+            self.require_calibration()
+
+    def require_calibration(self) -> None:
+        """From here on, `run` gives the familiarity, which every calibrated graph computes."""
+        if "familiarity" in self.outputs:
+            return
+        if not self.is_calibrated:
+            raise InputError(
+                f"{self.path} cannot tell which images to reject. Export a calibrated model, as "
+                "from `fit --calibrate` or `score --calibrate-into`."
+            )
+        import onnx
+
+        proto = onnx.load(self.path, format="protobuf")
+        proto.graph.output.add(name="familiarity")
+        self._open(proto.SerializeToString())
+
+    def _open(self, source: str | bytes) -> None:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4  # Errors are raised too, and reported in our words.
+        # Threads that spin between runs would take the cores that decode the next images.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        self._session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+        self.outputs: list[str] = [output.name for output in self._session.get_outputs()]
+
+
+def _read_metadata(path: Path, metadata: dict[str, str]) -> dict[str, Any]:
+    """What the newest format holds, whichever the file has."""
+    if metadata.get("format") != FORMAT:
+        raise InputError(f"{path} was not made by `fsl-wfrm export`. Give a file that was.")
+    version = metadata.get("format_version", "")
+    require_format(path, int(version) if version.isdecimal() else None, FORMAT_VERSION)
+    keys = ("classes", "preprocessing", "reject", "decoding", "calibrated", "digests", "int8")
+    about = {key: json.loads(metadata[key]) for key in keys if key in metadata}
+    if int(version) < 3:
+        steps = about["preprocessing"]
+        stated = {key: steps[key] for key in ("pixel_range", "bands", "truncated") if key in steps}
+        about["decoding"] = stated | {"always_on_white": True}
+        about |= {"calibrated": True if "reject" in about else None, "digests": [], "int8": False}
+    return about
+
+
+class OnnxModel(Classifier):
+    """An exported model. It reads and rejects images as the original does, and needs no torch.
+
+    Attributes:
+        classes_: The labels, in the order of `predict_proba`'s columns.
+        reject: The share of known images to turn away, or None.
+    """
+
+    def __init__(self, file: OnnxFile) -> None:
+        self._file, self.classes_, self.reject = file, np.array(file.classes), file.reject
+
+    @classmethod
+    def load(cls, path: StrPath, *, reject: float | None = None) -> Self:
+        """Read a file that `export` wrote. `reject` replaces the one that it was exported with."""
+        model = cls(OnnxFile(Path(path)))
+        if reject is not None:
+            model._file.require_classes(reject)
+            model.reject = reject
+        return model
+
+    def _require_features(self) -> None:
+        if "features" not in self._file.outputs:
+            raise InputError(f"{self._file.path} has no features. Export it with --features.")
+
+    def _fitted(self) -> OnnxFile:
+        return self._file
+
+    def _predictor(self) -> OnnxFile:
+        return self._file
