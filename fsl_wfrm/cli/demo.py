@@ -4,20 +4,22 @@ import logging
 import secrets
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from fsl_wfrm.cli import options, running
+from fsl_wfrm.cli.expand import takes
 from fsl_wfrm.cli.terminal import show_progress
 from fsl_wfrm.report.render import render
-from fsl_wfrm.runtime.atomic import replacing
+from fsl_wfrm.settings import BACKBONE, Hardware
 
 logger = logging.getLogger(__name__)
 
 _METHODS = ("protonet", "instant", "wfrm-plus")
 
 
+@takes(Hardware, without=("compile", "max_memory"))
 def demo(
     out: Annotated[
         Path | None, Option(help="Keep the run in this folder. [default: keep only the report]")
@@ -31,15 +33,15 @@ def demo(
     ] = None,
     episodes: options.Episodes = 4,
     seed: options.Seed = 0,
-    backbone: options.Backbone = "dinov2-small",
-    image_size: options.ImageSize = 56,
+    backbone: options.Backbone = BACKBONE,
+    image_size: Annotated[int, Option(help="Pixels a side.")] = 56,
     steps: options.Steps = None,
-    device: options.Device = "auto",
-    precision: options.Precision = "auto",
+    **flags: Any,
 ) -> None:
     """Compare three methods on handwritten digits, in a table and an HTML report."""
     from fsl_wfrm.episodes.convert.digits import convert_digits
     from fsl_wfrm.fewshot.evaluation.evaluate import evaluate
+    from fsl_wfrm.report.page import write_page
 
     if html is None:
         temporary = Path(tempfile.gettempdir(), f"fsl-wfrm-demo-{secrets.token_hex(4)}.html")
@@ -63,12 +65,10 @@ def demo(
             backbone=backbone,
             image_size=image_size,
             steps=steps,
-            device=device,
-            precision=precision,
             progress=progress,
+            **flags,
         )
     print(render(run, baseline="protonet"), flush=True)
     logger.info("So few episodes only show that it works. `fsl-wfrm evaluate` measures.")
-    with replacing(html) as page:
-        page.write_text(render(run, "html", "protonet"), encoding="utf-8")
+    write_page(html, render(run, "html", "protonet"))
     logger.info("Open the report, which has plots, in a browser: %s", html.absolute())

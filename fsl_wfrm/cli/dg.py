@@ -2,14 +2,16 @@
 
 import logging
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from fsl_wfrm.cli import options as shared
+from fsl_wfrm.cli.expand import takes
 from fsl_wfrm.cli.terminal import show_progress
 from fsl_wfrm.report.render import render
 from fsl_wfrm.runtime.shards import Shard
+from fsl_wfrm.settings import Hardware
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +27,7 @@ _RECIPES = (
 _BACKBONES = "A timm model, alexnet, convnet, a ViT to freeze (dinov2-small), or a model from `dg`."
 
 
+@takes(Hardware, without=("compile", "max_memory"))
 def dg(
     data: Annotated[
         list[Path],
@@ -93,16 +96,15 @@ def dg(
         str | None, Option(metavar="I/N", help="Do only every Nth training, starting from I.")
     ] = None,
     checkpoint_seconds: Annotated[float, Option(help="Time between checkpoints.")] = 60,
-    device: shared.Device = "auto",
-    precision: shared.Precision = "auto",
     config: shared.Config = None,
+    **flags: Any,
 ) -> None:
     """Train on all domains but one, and score on that one.
 
     Settings that are not given come from the recipe. A LIST takes several values with commas: names
     are compared, and numbers are selected among.
     """
-    flags = {name: value for name, value in locals().items() if name != "config"}
+    flags |= {name: value for name, value in locals().items() if name not in ("config", "flags")}
     from fsl_wfrm.dg.evaluate import evaluate_dg
 
     own = Shard.parse(shard).within_torchrun()

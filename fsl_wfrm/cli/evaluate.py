@@ -11,7 +11,8 @@ from fsl_wfrm.cli.expand import takes
 from fsl_wfrm.cli.terminal import show_progress
 from fsl_wfrm.errors import InputError
 from fsl_wfrm.report.render import render
-from fsl_wfrm.settings import BACKBONE, BACKBONES, Hardware, Sampling
+from fsl_wfrm.runtime.atomic import is_of_kind
+from fsl_wfrm.settings import BACKBONE, BACKBONES, Hardware, Pretrained, Sampling
 
 logger = logging.getLogger(__name__)
 
@@ -19,18 +20,15 @@ logger = logging.getLogger(__name__)
 def _refuse_models(stores: list[Path]) -> list[Path]:
     """As the arguments are parsed, so that it comes before any complaint about --out."""
     for path in stores:
-        if path.is_file() and path.suffix != ".h5":
-            from fsl_wfrm.model.file import is_model_file
-
-            if is_model_file(path):
-                raise InputError(
-                    f"{path} is a fitted model, and `evaluate` compares methods over episodes. To "
-                    f"measure a model, run: fsl-wfrm score {path} LABELLED_IMAGES"
-                )
+        if path.is_file() and is_of_kind(path, "a model"):
+            raise InputError(
+                f"{path} is a fitted model, and `evaluate` compares methods over episodes. To "
+                f"measure a model, run: fsl-wfrm score {path} LABELLED_IMAGES"
+            )
     return stores
 
 
-@takes(Sampling, Hardware)
+@takes(Pretrained, Sampling, Hardware, without=("backbone",))
 def evaluate(
     stores: Annotated[
         list[Path], Argument(help="Stores, class folders, zips or lists.", callback=_refuse_models)
@@ -59,7 +57,6 @@ def evaluate(
             "tune less on them. [default: ImageNet and its subsets]",
         ),
     ] = None,
-    image_size: options.ImageSize = 224,
     steps: options.StepList = None,
     lr: options.RateList = None,
     rho: options.RhoList = None,

@@ -10,12 +10,12 @@ from fsl_wfrm.cli import options
 from fsl_wfrm.cli.expand import takes
 from fsl_wfrm.cli.terminal import show_progress
 from fsl_wfrm.report.tables import aligned
-from fsl_wfrm.settings import BACKBONE, Hardware, Sampling
+from fsl_wfrm.settings import Hardware, Pretrained, Sampling
 
 logger = logging.getLogger(__name__)
 
 
-@takes(Sampling, Hardware, without=("split", "image_sampling", "disjoint"))
+@takes(Pretrained, Sampling, Hardware, without=("split", "image_sampling", "disjoint"))
 def metatrain(
     store: Annotated[
         list[Path], Argument(help="Stores, folders or zips with train and val splits.")
@@ -31,8 +31,6 @@ def metatrain(
     ] = None,
     validate_every: Annotated[int, Option(help="Episodes between validations.")] = 200,
     validation_episodes: Annotated[int, Option(help="Validation episodes of each store.")] = 100,
-    backbone: options.Backbone = BACKBONE,
-    image_size: options.ImageSize = 224,
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace a training that had other settings.")
     ] = False,

@@ -21,7 +21,7 @@ from fsl_wfrm.version import __version__
 
 logger = logging.getLogger(__name__)
 
-_CHECKPOINT = re.compile(r"\.?[0-9a-f]{32}\.pt(\..+\.partial)?")
+_CHECKPOINT = re.compile(r"\.?[0-9a-f]{32}\.pt(\..+\.(partial|lock))?")
 
 
 class Recorder:

@@ -1,13 +1,16 @@
 """Working ahead on other cores, in order and in bounded memory."""
 
+import os
+import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from typing import TypeVar
 
 from fsl_wfrm.errors import InputError
-from fsl_wfrm.runtime.processes import end_with, identity
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -39,7 +42,7 @@ def map_ahead(
     if processes:
         import loky  # Only large conversions need it, and a GPU machine may lack it.
 
-        pool = loky.ProcessPoolExecutor(workers, initializer=end_with, initargs=identity())
+        pool = loky.ProcessPoolExecutor(workers, initializer=_end_with, initargs=(os.getpid(),))
     pending: deque[Future[R]] = deque()
     try:
         for item in items:
@@ -56,3 +59,17 @@ def map_ahead(
         for future in pending:
             future.cancel()
         pool.shutdown()
+
+
+def _end_with(parent: int) -> None:
+    """End this process when that one ends. A killed parent cannot end its own workers."""
+    import psutil
+
+    def watch() -> None:
+        with suppress(psutil.Error):
+            process = psutil.Process(parent)
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

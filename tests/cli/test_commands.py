@@ -1,3 +1,4 @@
+import inspect
 import json
 import os
 import pty
@@ -7,8 +8,16 @@ from contextlib import suppress
 
 import pytest
 import torch
+from PIL import Image
+from typer.main import get_command
 
-from tests.helpers import write_classes
+import fsl_wfrm
+from fsl_wfrm.backbones.metatrained import BackboneFile
+from fsl_wfrm.cli import app, options
+from fsl_wfrm.fewshot.methods.method import METHODS
+from fsl_wfrm.results import load_run
+from tests.dg.helpers import write_domains
+from tests.helpers import save_timm_folder, write_classes
 
 
 @pytest.fixture
@@ -134,3 +143,67 @@ def test_a_terminal_gets_a_bar_with_the_time_left(tmp_path):
     os.close(screen)
     assert "━" in shown.decode()
     assert "0:00:00 left  4/4 images" in shown.decode()
+
+
+@pytest.mark.parametrize("name", ["evaluate", "metatrain", "dg"])
+def test_a_commands_flags_are_its_functions_keywords_with_the_same_defaults(name):
+    flags = {
+        own.name: None if own.required else own.default
+        for own in get_command(app).commands[name].params
+    }
+    parameters = inspect.signature(
+        getattr(fsl_wfrm, "evaluate_dg" if name == "dg" else name)
+    ).parameters
+    keywords = {
+        k: None if own.default is own.empty else own.default for k, own in parameters.items()
+    }
+    del flags["config"], keywords["progress"]
+    if name == "evaluate":
+        keywords["method"] = ",".join(keywords.pop("methods"))
+    assert flags == keywords
+
+
+def test_the_help_lists_the_table_of_methods():
+    assert options.METHODS.partition(".")[0].split(", ") == list(METHODS)
+
+
+@pytest.fixture
+def command(request, cli, tmp_path):
+    """Runs `evaluate`, `metatrain` or `dg` briefly on three folders of class folders."""
+    data = write_domains(tmp_path / "data", ["train", "val", "test"], count=4)
+    if request.param != "dg":  # Splits of classes share none.
+        for folder in list(data.glob("*/*")):
+            folder.rename(folder.with_name(f"{folder.parent.name}-{folder.name}"))
+    else:
+        for folder, name in zip(sorted(data.iterdir()), "abc", strict=True):
+            folder.rename(folder.with_name(name))
+    episodes = ["--way", 2, "--shot", 1, "--query", 1, "--episodes", 1]
+    brief = {
+        "evaluate": [*episodes, "--method", "protonet"],
+        "metatrain": [*episodes, "--validation-episodes", 1],
+        "dg": ["--recipe", "frozen", "--target", "a", "--steps", 1, "--weight-decay", 0],
+    }
+    return lambda out, *flags: cli(request.param, data, "--out", out, *brief[request.param], *flags)
+
+
+@pytest.mark.parametrize("command", ["evaluate", "metatrain", "dg"], indirect=True)
+def test_a_bad_image_size_is_refused_before_any_image_is_decoded(
+    command, tiny_backbone, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(Image, "open", lambda *_, **__: pytest.fail("An image was opened."))
+    outcome = command(tmp_path / "out", "--backbone", tiny_backbone, "--image-size", 30)
+    outcome.assert_refused("multiple of the patch size")
+
+
+@pytest.mark.parametrize("command", ["evaluate", "metatrain", "dg"], indirect=True)
+def test_the_size_is_the_backbones_own_unless_the_work_began_at_224(command, tmp_path):
+    def size_of(out, *flags):
+        outcome = command(tmp_path / out, "--backbone", tmp_path / "vit", *flags)
+        assert outcome.status == 0, outcome.err
+        if (tmp_path / out).is_file():
+            return BackboneFile.read(tmp_path / out).training["settings"]["image_size"]
+        return load_run(tmp_path / out).manifest.settings["image_size"]
+
+    save_timm_folder(tmp_path / "vit", "test_vit", depth=1)  # timm gives it 160 pixels.
+    assert size_of("new") == 160
+    assert size_of("old", "--image-size", 224) == size_of("old") == 224

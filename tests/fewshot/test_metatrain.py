@@ -291,7 +291,7 @@ def test_a_training_that_an_earlier_release_began_ends_as_it_did_there(tmp_path)
 
 def test_another_programs_checkpoint_is_left_alone(train, tmp_path):
     torch.save({"state_dict": {}}, theirs := tmp_path / "w.safetensors.checkpoint")
-    with pytest.raises(InputError, match="is not a checkpoint of fsl-wfrm"):
+    with pytest.raises(InputError, match="is not a checkpoint"):
         train()
     assert torch.load(theirs) == {"state_dict": {}}
 
@@ -369,4 +369,4 @@ def test_the_command(cli, store, toy_store, tiny_backbone, tmp_path):
     run(store, "x", "--head", "linear").assert_refused("cosine, euclidean")
     run(store, "x", "--validate-every", 0).assert_refused("--validate-every")
     shutil.copy(tiny_backbone, tmp_path / "theirs")
-    run(store, "theirs", "--overwrite").assert_refused("not from `metatrain`")
+    run(store, "theirs", "--overwrite").assert_refused("is not a backbone")

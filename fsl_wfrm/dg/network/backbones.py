@@ -11,8 +11,9 @@ from fsl_wfrm.backbones.loading import RANDOM
 from fsl_wfrm.dg.network.extractor import Extractor
 from fsl_wfrm.dg.recipes import Recipe
 from fsl_wfrm.errors import InputError, require_integer
-from fsl_wfrm.model.file import ModelFile, is_model_file
+from fsl_wfrm.model.file import ModelFile
 from fsl_wfrm.runtime.arguments import Names, StrPath, names
+from fsl_wfrm.runtime.atomic import is_of_kind
 
 _FROM_SCRATCH = ("convnet", "domainbed-convnet")
 
@@ -32,7 +33,7 @@ def choose_extractor(
     parts = None if tune is None else names("--tune", tune)
     name = recipe.backbone if backbone is None else str(backbone)
     path = Path(name).expanduser()
-    if path.is_file() and is_model_file(path):
+    if path.is_file() and is_of_kind(path, "a model"):
         if weights is not None:
             raise InputError(f"{path} holds its own weights. Leave out --weights.")
         extractor = _from_model(path, image_size)

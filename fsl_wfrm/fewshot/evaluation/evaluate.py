@@ -1,7 +1,6 @@
 """Evaluating methods on the same episodes of one or more stores."""
 
 import logging
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -21,9 +20,9 @@ from fsl_wfrm.fewshot.methods.choosing import PAPER, Methods, choose_rows
 from fsl_wfrm.fewshot.methods.method import SEEN_DATASETS, Method, require_runnable
 from fsl_wfrm.results import Run, load_run
 from fsl_wfrm.results.log import Score
-from fsl_wfrm.results.manifest import Manifest, describe_launch, stored_setting
+from fsl_wfrm.results.manifest import Manifest, describe_launch, size_as_begun, stored_setting
 from fsl_wfrm.results.recorder import Recorder
-from fsl_wfrm.runtime.arguments import Names, Numbers, StrPath, names
+from fsl_wfrm.runtime.arguments import Names, Numbers, StrPath, existing_paths, names
 from fsl_wfrm.runtime.devices import (
     PRECISIONS,
     choose_device,
@@ -34,6 +33,7 @@ from fsl_wfrm.runtime.devices import (
 from fsl_wfrm.runtime.memory import parse_size
 from fsl_wfrm.runtime.progress import Meter, OnProgress, ignore_progress
 from fsl_wfrm.runtime.shards import Shard
+from fsl_wfrm.settings import BACKBONE, Sampling, gather
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ def evaluate(
     shard: str | None = None,
     backbone: StrPath | None = None,
     seen: Names | None = None,
-    image_size: int = 224,
+    image_size: int | None = None,
     steps: Numbers | None = None,
     lr: Numbers | None = None,
     rho: Numbers | None = None,
@@ -76,10 +76,13 @@ def evaluate(
     The other arguments are the flags of `fsl-wfrm evaluate`. Unlike that command, this ignores
     torchrun's ranks: it does every episode unless given a `shard`.
     """
+    sampling = vars(gather(Sampling, locals()))
+    sampling["split"] = split_name(split)
+    sampling["image_sampling"] = image_sampling or default_image_sampling(paper, disjoint)
     lr = PAPER if paper and lr is None else lr
     known = SEEN_DATASETS if seen is None else [n for n in names("--seen", seen) if n != "none"]
     chosen = choose_rows(methods, known, steps=steps, lr=lr, rho=rho, alpha=alpha)
-    paths = [stores] if isinstance(stores, str | os.PathLike) else list(stores)
+    paths = existing_paths(stores)
     if not paths or not chosen:
         raise InputError("Give at least one store and one method.")
     if out is not None:
@@ -88,32 +91,24 @@ def evaluate(
     require_choice("--compile", compile, COMPILE_CHOICES)
     hardware = choose_device(device)
     precision = choose_precision(precision, hardware, stored_setting(out, "precision"))
-    sampling: dict[str, Any] = {
-        "split": split_name(split),
-        "protocol": protocol,
-        "way": way,
-        "shot": shot,
-        "query": query,
-        "flat": flat,
-        "image_sampling": image_sampling or default_image_sampling(paper, disjoint),
-        "disjoint": disjoint,
-        "seed": seed,
-    }
+    if backbone is None:
+        backbone = preset.BACKBONE if paper else BACKBONE
+    if image_size is None:
+        image_size = size_as_begun(stored_setting(out, "image_size"))
 
-    with ExitStack() as stack:
-        stack.enter_context(own_modes(hardware))
+    with own_modes(hardware), ExitStack() as stack:
+        weights = load_backbone(backbone, image_size)  # First, since opening a folder decodes it.
+        image_size = image_size or weights.default_size
         opened = [stack.enter_context(open_store(path, progress)) for path in paths]
         _require_distinct_names(opened)
         samplers = {store.name: Sampler(store, **sampling) for store in opened}
         require_attainable(label_noise, shot or PROTOCOLS[protocol][1])
-        if seen is not None and (absent := [name for name in known if name not in samplers]):
+        absent = [name for name in known if name not in samplers]
+        if absent and seen is not None:
             logger.warning(
                 "--seen names %s, but the datasets are %s.", ", ".join(absent), ", ".join(samplers)
             )
         counts = {name: sampler.count(episodes) for name, sampler in samplers.items()}
-        if backbone is None:
-            backbone = preset.BACKBONE if paper else "dinov2-small"
-        weights = load_backbone(backbone, image_size)
         if paper:
             preset.explain_weights(weights)
         encoder = make_encoder(weights, image_size, hardware, PRECISIONS[precision])

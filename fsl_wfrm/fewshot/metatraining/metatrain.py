@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from typing import Any
 
 from fsl_wfrm.backbones import load_backbone, make_encoder
 from fsl_wfrm.backbones.compiled import COMPILE_CHOICES, wants_compiling
-from fsl_wfrm.backbones.metatrained import BackboneFile, is_backbone_file
+from fsl_wfrm.backbones.metatrained import BackboneFile
 from fsl_wfrm.episodes import open_store
 from fsl_wfrm.episodes.opening import require_outside
 from fsl_wfrm.errors import InputError, require_choice, require_integer, require_positive
@@ -21,14 +20,15 @@ from fsl_wfrm.fewshot.metatraining.recipes import META_RECIPES
 from fsl_wfrm.fewshot.metatraining.sources import Sources
 from fsl_wfrm.fewshot.metatraining.trainer import MetaTrainer
 from fsl_wfrm.fewshot.methods.method import METHODS
-from fsl_wfrm.results.manifest import differences
-from fsl_wfrm.runtime.arguments import StrPath, as_json
-from fsl_wfrm.runtime.atomic import replacing, require_writable
+from fsl_wfrm.results.manifest import differences, size_as_begun
+from fsl_wfrm.runtime.arguments import StrPath, as_json, existing_paths
+from fsl_wfrm.runtime.atomic import is_of_kind, replacing, require_writable
 from fsl_wfrm.runtime.checkpoint import Checkpoint
 from fsl_wfrm.runtime.devices import PRECISIONS, choose_device, choose_precision, own_modes
 from fsl_wfrm.runtime.memory import parse_size
 from fsl_wfrm.runtime.parallel import map_ahead
 from fsl_wfrm.runtime.progress import Meter, OnProgress, ignore_progress
+from fsl_wfrm.settings import BACKBONE
 from fsl_wfrm.version import __version__
 
 logger = logging.getLogger(__name__)
@@ -62,8 +62,8 @@ def metatrain(
     query: int | None = None,
     flat: bool = False,
     seed: int = 0,
-    backbone: StrPath = "dinov2-small",
-    image_size: int = 224,
+    backbone: StrPath = BACKBONE,
+    image_size: int | None = None,
     device: str = "auto",
     precision: str = "auto",
     compile: str = "auto",
@@ -76,7 +76,7 @@ def metatrain(
     `store` is one path or several. The other arguments are the flags of `fsl-wfrm metatrain`.
     The same call resumes it.
     """
-    paths = [store] if isinstance(store, str | os.PathLike) else list(store)
+    paths = existing_paths(store)
     if not paths:
         raise InputError("Give at least one store to train on.")
     require_choice("recipe", recipe, META_RECIPES)
@@ -90,27 +90,27 @@ def metatrain(
     require_integer("--validate-every", validate_every, 1, math.inf)
     require_integer("--validation-episodes", validation_episodes, 1, 100_000)
     path, limit, hardware = Path(out), parse_size(max_memory), choose_device(device)
-    require_choice("precision", precision, ["auto", *PRECISIONS])
     require_outside(path, paths)
-    require_writable(path, inputs=[*paths, backbone])
-    if path.is_file() and path.stat().st_size and not is_backbone_file(path):
-        raise InputError(f"{path} exists and is not from `metatrain`. Choose another name.")
+    require_writable(path, inputs=[*paths, backbone], kind="a backbone")
     checkpoint = Checkpoint(path.with_name(f"{path.name}.checkpoint"), CHECKPOINT_SECONDS)
-    require_writable(checkpoint.path, kind="a checkpoint of fsl-wfrm")
+    require_writable(checkpoint.path, kind="a checkpoint")
     sampling: dict[str, Any] = {"protocol": protocol, "way": way, "shot": shot, "query": query}
     sampling |= {"flat": flat, "seed": seed}
+    training, state = _finished(path, overwrite), checkpoint.read()
+    for earlier in filter(None, (training, state)):
+        earlier["settings"].setdefault("recipe", "plain")  # Older files name no recipe.
+    previous = None if overwrite else state or training
+    begun = previous["settings"] if previous else {}
+    precision = choose_precision(precision, hardware, begun.get("precision"))
+    if image_size is None:
+        image_size = size_as_begun(begun.get("image_size"))
 
     with own_modes(hardware), ExitStack() as stack:
-        sources = Sources([stack.enter_context(open_store(p, progress)) for p in paths], sampling)
-        start = load_backbone(backbone, image_size)
+        start = load_backbone(backbone, image_size)  # First, since opening a folder decodes it.
+        image_size = image_size or start.default_size
         if not start.is_plain_vit:
             raise InputError(f'Meta-training needs a plain ViT, which "{start.name}" is not.')
-        training, state = _finished(path, overwrite), checkpoint.read()
-        for earlier in filter(None, (training, state)):
-            earlier["settings"].setdefault("recipe", "plain")  # Older files name no recipe.
-        previous = None if overwrite else state or training
-        begun = previous["settings"] if previous else {}
-        precision = choose_precision(precision, hardware, begun.get("precision"))
+        sources = Sources([stack.enter_context(open_store(p, progress)) for p in paths], sampling)
         settings = as_json(
             {"data": sources.fingerprint, "weights": start.fingerprint(), "recipe": recipe}
             | {"head": head, "lr": lr, "episodes": episodes, "validate_every": validate_every}
@@ -122,7 +122,7 @@ def metatrain(
             logger.info("%s is already trained.", path)
             return _result(path, training)
 
-        temporary = stack.enter_context(replacing(path, alone=True))
+        temporary = stack.enter_context(replacing(path, "a backbone", alone=True))
         encoder = make_encoder(start, image_size, hardware, PRECISIONS[precision])
         trainer = MetaTrainer(start, encoder, METHODS[HEADS[head]], META_RECIPES[recipe], limit)
         if state and not (overwrite and state["settings"] != settings):
@@ -179,7 +179,11 @@ def _train(
 def _finished(path: Path, overwrite: bool) -> dict[str, Any] | None:
     """How the weights that are already at `path` were trained."""
     try:
-        return BackboneFile.read(path).training if is_backbone_file(path) else None
+        return (
+            BackboneFile.read(path).training
+            if path.is_file() and is_of_kind(path, "a backbone")
+            else None
+        )
     except InputError:
         if not overwrite:
             raise
