@@ -1,0 +1,36 @@
+"""Features short enough to hold for a whole pool, and to scan after every label."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_WIDEST = 512
+
+
+def sketch_widths(widths: Sequence[int]) -> list[int]:
+    return [min(width, _WIDEST) for width in widths]
+
+
+def sketch(features: Tensor, widths: Sequence[int]) -> Tensor:
+    """[B, Σ widths] taps, with each wide one folded to 512 columns.
+
+    Columns get random signs and are then summed in strides, which is a count sketch. It keeps
+    inner products, on average exactly. Projects store these, so the signs can never change.
+    """
+    parts = []
+    for tap in features.split(list(widths), dim=1):
+        if tap.shape[1] > _WIDEST:
+            signed = F.pad(tap * _signs(tap.shape[1]), (0, -tap.shape[1] % _WIDEST))
+            tap = signed.unflatten(1, (-1, _WIDEST)).sum(dim=1)
+        parts.append(F.normalize(tap, dim=1))
+    return torch.cat(parts, dim=1)
+
+
+@cache
+def _signs(width: int) -> Tensor:
+    # NumPy promises that this generator's stream is the same in every release.
+    return torch.from_numpy(np.random.RandomState(0).choice([-1, 1], width)).float()
