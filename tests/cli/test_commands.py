@@ -159,6 +159,7 @@ def test_a_commands_flags_are_its_functions_keywords_with_the_same_defaults(name
     }
     del flags["config"], keywords["progress"]
     if name == "evaluate":
+        del keywords["sweep"]  # On the command line, a field goes in the method's name.
         keywords["method"] = ",".join(keywords.pop("methods"))
     assert flags == keywords
 

@@ -1,12 +1,13 @@
 import base64
 import re
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fsl_wfrm import InputError, evaluate
+from fsl_wfrm import InputError, evaluate, parts
 from fsl_wfrm.fewshot.methods.choosing import choose_method, choose_rows
 from fsl_wfrm.results import load_run
 from fsl_wfrm.results.names import SETTINGS, join_name, split_name
@@ -72,6 +73,12 @@ def test_a_new_name_changes_nothing_about_a_method():
         ("wfrm@rho=1@rho=2", {}, "Cannot read"),
         ("protonet+wfrm", {}, "is not trained"),
         ("wfrm+pgd", {}, "already perturbed"),
+        ("ett@adapter.rank=2", {}, "ett has no adapter.rank"),
+        ("lora@adapter.rank=0", {}, "adapter.rank cannot be 0"),
+        ("lora@head.projection=no", {}, "takes a value like False"),
+        ("lora", {"sweep": {"head.smothing": [1]}}, 'No method has the field "head.smothing"'),
+        ("lora", {"sweep": {"rank": [1]}}, "Name a part and one of its fields"),
+        ("lora", {"sweep": {"adapter.rank": [[1]]}}, "over numbers"),
         ("lora+sam", {}, 'Unknown perturbation "sam"'),
     ],
 )
@@ -98,9 +105,9 @@ def test_a_sweep_scores_as_single_runs_do_and_is_drawn(cli, toy_store, tiny_back
     assert len({point["accuracy"] for point in points}) > 1
 
     page = cli("report", tmp_path, "--format", "html", "--baseline", "wfrm@steps=00").out
-    drawn = dict(re.findall(r'<img alt="([^"]*)" src="[^,]*,([^"]*)"', page))
+    drawn = dict(re.findall(r'<img class="chart" alt="([^"]*)" src="[^,]*,([^"]*)"', page))
     assert "Sensitivity to steps" in drawn
-    scatter = base64.b64decode(drawn["t-SNE of episode 0&#x27;s query features: toy"]).decode()
+    scatter = base64.b64decode(drawn["t-SNE of episode 0&#39;s query features: toy"]).decode()
     assert all(f"<!-- {name} -->" in scatter for name in run.manifest.methods)
 
 
@@ -111,3 +118,35 @@ def test_only_episode_0_keeps_features_and_they_are_its_queries(toy_store, tiny_
     assert frozen.features["labels"] == [n for n in range(len(frozen.shots)) for _ in range(4)]
     assert len(frozen.features["components"]) == len(frozen.features["labels"])
     assert frozen.features["components"] != tuned.features["components"]
+
+
+@dataclass(frozen=True)
+class Scaled(parts.Perturbation):
+    share: float = 0.5
+
+    def epsilon(self, loss_fn, features):
+        return -self.share * features
+
+
+def test_a_field_of_a_users_own_method_is_swept(toy_store, tiny_backbone):
+    mine = replace(choose_method("linear-probe", lr=0.3), perturbation=Scaled(rho=1, alpha=1))
+    options = {"backbone": tiny_backbone, "image_size": 32, "steps": 5}
+    sweep = {"perturbation.share": [2, 0.0]}
+    run = evaluate(toy_store, {"mine": mine, "base": "protonet"}, 2, sweep=sweep, **options)
+    names = ["mine@perturbation.share=2", "mine@perturbation.share=0", "base"]
+    assert list(run.manifest.methods) == names
+    points = run.sensitivity()
+    assert [(point["curve"], point["value"]) for point in points] == [("mine", 0), ("mine", 2)]
+    for point in points:
+        fixed = replace(mine, perturbation=Scaled(rho=1, alpha=1, share=point["value"]))
+        (alone,) = evaluate(toy_store, {"fixed": fixed}, 2, **options).summary()
+        assert point["accuracy"] == alone["accuracy"]
+    assert points[0]["accuracy"] != points[1]["accuracy"]
+
+
+def test_a_swept_fields_name_gives_the_same_row_again():
+    sweep = {"adapter.rank": np.array([2, 8]), "head.projection": [True]}
+    rows = choose_rows("lora", sweep=sweep, lr=[1e-3, 2e-3])
+    method = rows["lora@lr=0.002@adapter.rank=8@head.projection=true"].method
+    assert (method.adapter.rank, method.head.projection, method.schedule.lr) == (8, True, 2e-3)
+    assert choose_rows(list(rows)) == rows

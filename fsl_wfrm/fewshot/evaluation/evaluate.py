@@ -1,7 +1,7 @@
 """Evaluating methods on the same episodes of one or more stores."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -63,6 +63,7 @@ def evaluate(
     lr: Numbers | None = None,
     rho: Numbers | None = None,
     alpha: Numbers | None = None,
+    sweep: Mapping[str, Any] | None = None,
     device: str = "auto",
     precision: str = "auto",
     compile: str = "auto",
@@ -73,15 +74,16 @@ def evaluate(
 
     Each score is written to the run folder `out` as it ends, and scores that are already there are
     not made again. The result holds everything in that folder. With no `out`, nothing is written.
-    The other arguments are the flags of `fsl-wfrm evaluate`. Unlike that command, this ignores
-    torchrun's ranks: it does every episode unless given a `shard`.
+    `sweep` maps a part's field, such as "head.smoothing", to its values. The other arguments are
+    the flags of `fsl-wfrm evaluate`. Unlike that command, this ignores torchrun's ranks: it does
+    every episode unless given a `shard`.
     """
     sampling = vars(gather(Sampling, locals()))
     sampling["split"] = split_name(split)
     sampling["image_sampling"] = image_sampling or default_image_sampling(paper, disjoint)
     lr = PAPER if paper and lr is None else lr
     known = SEEN_DATASETS if seen is None else [n for n in names("--seen", seen) if n != "none"]
-    chosen = choose_rows(methods, known, steps=steps, lr=lr, rho=rho, alpha=alpha)
+    chosen = choose_rows(methods, known, sweep, steps=steps, lr=lr, rho=rho, alpha=alpha)
     paths = existing_paths(stores)
     if not paths or not chosen:
         raise InputError("Give at least one store and one method.")

@@ -1,14 +1,15 @@
 """From the names and flags that a user gives to the methods that run."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from itertools import product
+from numbers import Real
 from typing import Any
 
 from fsl_wfrm.errors import InputError, require_between, require_choice
 from fsl_wfrm.fewshot.methods import paper
 from fsl_wfrm.fewshot.methods.method import METHODS, ON_SEEN_DATA, SEEN_DATASETS, Method
-from fsl_wfrm.results.names import join_name, parse_name
+from fsl_wfrm.results.names import FIELD, SETTINGS, join_name, parse_name
 from fsl_wfrm.risk import PERTURBATIONS, WFRM, with_strength
 from fsl_wfrm.runtime.arguments import as_list
 
@@ -66,14 +67,23 @@ class Choice:
 
 
 def choose_rows(
-    methods: Methods, seen: Sequence[str] = SEEN_DATASETS, **flags: Any
+    methods: Methods,
+    seen: Sequence[str] = SEEN_DATASETS,
+    sweep: Mapping[str, Any] | None = None,
+    **flags: Any,
 ) -> dict[str, Choice]:
-    """A row for each method and each combination of the values of those flags that it has."""
+    """A row for each method and each combination of the values of those settings that it has.
+
+    The settings are the `flags`, and the parts' fields in `sweep`, such as "head.smoothing".
+    """
     paper_rates = isinstance(flags.get("lr"), str) and flags["lr"].strip() == PAPER
     given = {k: v for k, v in flags.items() if v is not None and not (k == "lr" and paper_rates)}
     values = {setting: _values(setting, value) for setting, value in given.items()}
+    labelled = _labelled(methods)
+    sources = [source for _, source in labelled]
+    values |= {key: _field_values(key, own, sources) for key, own in (sweep or {}).items()}
     rows: dict[str, Choice] = {}
-    for label, source in _labelled(methods):
+    for label, source in labelled:
         base, shown = parse_name(label)
         start = choose_method(source)
         own = {} if isinstance(source, Method) else parse_name(str(source))[1]
@@ -82,9 +92,9 @@ def choose_rows(
         used = {k: v for k, v in values.items() if k not in own and _has(start, k)}
         for combination in product(*used.values()):
             settings = dict(zip(used, combination, strict=True))
-            swept = {key: value for key, value in settings.items() if len(used[key]) > 1}
-            method = choose_method(start, **settings)
-            gentler = choose_method(choose_method(source, seen=True), **settings)
+            swept = {k: v for k, v in settings.items() if len(used[k]) > 1 or k not in SETTINGS}
+            method = _configured(start, settings)
+            gentler = _configured(choose_method(source, seen=True), settings)
             row = Choice(method, paper_rates and "lr" not in own and paper.has_rates(start))
             if seen and gentler != method:
                 row = replace(row, on_seen_data=gentler, seen=tuple(sorted(seen)))
@@ -118,6 +128,20 @@ def _values(setting: str, given: Any) -> list[Any]:
     return sorted(set(map(kind, items)))
 
 
+def _field_values(setting: str, given: Any, sources: Sequence[str | Method]) -> list[Any]:
+    chosen = [choose_method(source) for source in sources]
+    if not FIELD.fullmatch(str(setting)) or not any(_has(method, setting) for method in chosen):
+        raise InputError(
+            f'No method has the field "{setting}". Name a part and one of its fields, as in '
+            'sweep={"head.smoothing": [0, 0.1]}.'
+        )
+    items = as_list(given)
+    if not items or any(not isinstance(item, Real | str) or "@" in str(item) for item in items):
+        raise InputError(f"Sweep {setting} over numbers, or text with no @: not {given!r}.")
+    # As its row's name gives it back, so that the same name always means the same method.
+    return [parse_name(join_name("", {setting: item}))[1][setting] for item in items]
+
+
 def _named(name: str, table: Mapping[str, Method]) -> Method:
     base, plus, perturbation = name.partition("+")
     require_choice("method", base, table)
@@ -132,10 +156,17 @@ def _named(name: str, table: Mapping[str, Method]) -> Method:
 
 
 def _has(method: Method, setting: str) -> bool:
+    if setting not in SETTINGS:
+        role, field = setting.split(".")
+        part = method.parts().get(role)
+        return part is not None and field in [own.name for own in fields(part)]
     return method.learns and (setting in ("steps", "lr") or method.perturbation is not None)
 
 
 def _configured(method: Method, settings: Mapping[str, Any]) -> Method:
+    for setting in sorted(settings.keys() - set(SETTINGS)):
+        method = _with_field(method, setting, settings[setting])
+    settings = dict.fromkeys(SETTINGS) | dict(settings)
     # Bad values are refused even where this method would not use them.
     timing = {key: settings[key] for key in ("steps", "lr") if settings[key] is not None}
     schedule = replace(method.schedule, **timing)
@@ -147,3 +178,15 @@ def _configured(method: Method, settings: Mapping[str, Any]) -> Method:
     if not method.learns:
         return method
     return replace(method, schedule=schedule, perturbation=method.perturbation and strength)
+
+
+def _with_field(method: Method, setting: str, value: Any) -> Method:
+    role, field = setting.split(".")
+    part = method.parts()[role]
+    now = getattr(part, field)
+    if isinstance(value, str) and not isinstance(now, str | None):
+        raise InputError(f'{setting} takes a value like {now!r}, not "{value}".')
+    try:
+        return replace(method, **{role: replace(part, **{field: value})})
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{setting} cannot be {value}: {error}") from error
