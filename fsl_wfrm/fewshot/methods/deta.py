@@ -41,11 +41,15 @@ class Regions(Views):
     def draw(self, steps: int, images: int, generator: torch.Generator) -> list[Tensor]:
         drawn = super().draw(steps, self.count * images, generator)
         for draws in drawn:
-            side = _SIDES[int(draws[0, GEOMETRY.start] > 0)]
-            places = draws[::images, GEOMETRY][:, 2:] * (_CENTRAL - side) / (1 - side)
-            geometry = F.pad(places, (2, 0), value=2 * (1 - side) / self.crop - 1)
-            draws[:, GEOMETRY] = geometry.repeat_interleave(images, dim=0)
+            draws[:, GEOMETRY] = draws[::images, GEOMETRY].repeat_interleave(images, dim=0)
+            draws[:, GEOMETRY.start] = draws[0, GEOMETRY.start].item()
         return [draws[:0] if step < self.warm_up else draws for step, draws in enumerate(drawn)]
+
+    def windows(self, draws: Tensor) -> tuple[Tensor, Tensor]:
+        widths, places = draws[:, GEOMETRY].chunk(2, dim=1)
+        small, large = _SIDES
+        sides = torch.full_like(places, small).masked_fill(widths[:, :1] > 0, large)
+        return sides, (_CENTRAL - sides) * places
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,12 @@ class Views:
         flipped, skipped = draws.T[DRAWS:, :, None, None, None] > 0
         return pixels.where(skipped, self._changed(pixels.flip(3).where(flipped, pixels), draws))
 
+    def windows(self, draws: Tensor) -> tuple[Tensor, Tensor]:
+        """[B, 2] each: the share of the width and height that a view shows, and its centre."""
+        shrinking, places = draws[:, GEOMETRY].chunk(2, dim=1)
+        sides = 1 - self.crop * (shrinking + 1) / 2
+        return sides, (1 - sides + 2 * self.translation) * places
+
     def _changed(self, pixels: Tensor, draws: Tensor) -> Tensor:
         brightness, saturation, contrast = draws.T[:3, :, None, None, None]
         if self.brightness or self.saturation or self.contrast:
@@ -68,9 +74,7 @@ class Views:
             pixels = mean + (pixels - mean) * (1 + self.contrast * contrast)
         if not (self.crop or self.translation):
             return pixels
-        shrinking, places = draws[:, GEOMETRY].chunk(2, dim=1)
-        sides = 1 - self.crop * (shrinking + 1) / 2
-        centres = (1 - sides + 2 * self.translation) * places
+        sides, centres = self.windows(draws)
         size = pixels.shape[-1]
         line = (2 * torch.arange(size, device=pixels.device, dtype=pixels.dtype) + 1) / size - 1
         across, down = (sides[..., None] * line + centres[..., None]).unbind(1)
