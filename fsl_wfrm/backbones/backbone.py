@@ -1,6 +1,5 @@
 """Pretrained weights, with all that is needed to use them."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -10,8 +9,6 @@ from torch import nn
 from fsl_wfrm.backbones.checkpoints import hash_tensor, hash_weights
 from fsl_wfrm.backbones.plainvit import Conventions
 from fsl_wfrm.settings import IMAGE_SIZE
-
-logger = logging.getLogger(__name__)
 
 MAX_IMAGE_SIZE = 2048
 ANTIALIAS_BELOW = 224
@@ -65,15 +62,3 @@ class Backbone:
 
     def antialiased(self, wanted: bool) -> Self:
         return replace(self, conventions=replace(self.conventions, antialias_positions=wanted))
-
-    def resuming(self, fingerprint: str | None) -> Self:
-        """With positions resized as they were for the unfinished work that has this fingerprint."""
-        other = self.antialiased(not self.conventions.antialias_positions)
-        if fingerprint is None or not self.is_plain_vit or other.fingerprint() != fingerprint:
-            return self
-        logger.warning(
-            "To match what is stored, position embeddings are resized %s antialiasing. A new "
-            "--out would differ in this, and may score differently.",
-            "with" if other.conventions.antialias_positions else "without",
-        )
-        return other
