@@ -61,6 +61,10 @@ class Kernels:
 
 
 def choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
+    if (
+        device.type == "mps"
+    ):  # Its fused attention has no backward pass, so training uses the plain.
+        return Kernels(score_bytes=4)
     if dtype.itemsize > 2 or device.type != "cpu":
         return Kernels()
     if dtype == torch.bfloat16 and has_bfloat16(device):

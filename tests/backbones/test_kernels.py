@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fsl_wfrm.backbones import kernels
 
@@ -22,3 +23,19 @@ def test_widened_products_round_as_pytorchs_bfloat16_does(operation, monkeypatch
         assert ours.dtype == torch.bfloat16
         assert (ours == theirs).float().mean() > 0.9  # The order of a sum can tip a rounding.
         torch.testing.assert_close(ours, theirs, atol=0.05, rtol=0.02)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_the_plan_for_an_apple_gpu_counts_the_scores_that_plain_attention_keeps(dtype):
+    """PyTorch trains on MPS through this same composite, which a CPU can be made to use."""
+    chosen, tokens, kept = kernels.choose_kernels(torch.device("mps"), dtype), 50, {}
+    inputs = [torch.randn(1, 1, tokens, 4, dtype=dtype, requires_grad=True) for _ in range(3)]
+
+    def keep(tensor):
+        if tensor.shape[-2:] == (tokens, tokens):
+            kept[tensor.data_ptr()] = tensor.nbytes
+        return tensor
+
+    with sdpa_kernel(SDPBackend.MATH), torch.autograd.graph.saved_tensors_hooks(keep, lambda t: t):
+        chosen.attention(*inputs)
+    assert sum(kept.values()) == chosen.score_bytes * tokens**2 > 0
