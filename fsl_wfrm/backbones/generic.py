@@ -15,6 +15,7 @@ from fsl_wfrm.backbones.backbone import Backbone
 from fsl_wfrm.backbones.encoder import Encoder, Tokens
 from fsl_wfrm.backbones.modules import explaining_size, pooled, run, shell
 from fsl_wfrm.errors import InputError
+from fsl_wfrm.runtime.devices import OVERFLOW
 
 # Threads may share an encoder, and each swaps its tensors in for the length of a call.
 _SWAPPING = threading.RLock()
@@ -45,6 +46,9 @@ class GenericEncoder(Encoder):
         image = torch.linspace(-1, 1, 3 * image_size**2).view(1, 3, image_size, image_size)
         with explaining_size(backbone.name, image_size), torch.no_grad():
             feature, stages = self._stages(image)
+            if not feature.isfinite().all():
+                remedy = OVERFLOW if dtype == torch.float16 else "Check its weights."
+                raise InputError(f'The features of "{backbone.name}" are not finite. {remedy}')
             if not torch.allclose(feature, self.encode(image), rtol=0.05, atol=0.05):
                 raise InputError(
                     f'"{backbone.name}" gives the same image different features each time, as a '

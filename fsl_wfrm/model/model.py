@@ -16,7 +16,7 @@ from fsl_wfrm.images.labelled import Label
 from fsl_wfrm.images.options import AS_SAVED, Decoding
 from fsl_wfrm.model.calibration import Calibration
 from fsl_wfrm.model.readout import Readout
-from fsl_wfrm.runtime.devices import own_modes
+from fsl_wfrm.runtime.devices import OVERFLOW, own_modes
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,8 @@ class Predictor(torch.nn.Module):
         with own_modes(self.device), torch.no_grad():
             outputs = {name: value.cpu() for name, value in self.forward(images).items()}
         if not all(value.isfinite().all() for value in outputs.values()):
-            raise DivergenceError("The predictions are not finite. Fit the model again.")
+            remedy = OVERFLOW if self.encoder.dtype == torch.float16 else "Fit the model again."
+            raise DivergenceError(f"The predictions are not finite. {remedy}")
         return outputs
 
     def run(self, pixels: NDArray[np.uint8]) -> dict[str, NDArray[np.float32]]:

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, backends
 
-from fsl_wfrm.errors import InputError, explaining_memory, require_choice
+from fsl_wfrm.errors import DivergenceError, InputError, explaining_memory, require_choice
 
 logger = logging.getLogger(__name__)
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+OVERFLOW = "Numbers above 65504 overflow in float16, so try --precision fp32 first."
 _GPUS = {"cuda": "CUDA GPU", "mps": "Apple GPU"}
 
 
@@ -93,6 +94,17 @@ def own_modes(device: torch.device) -> Iterator[None]:
             stack.callback(backends.cuda.enable_cudnn_sdp, True)
             backends.cuda.enable_cudnn_sdp(False)
         yield
+
+
+@contextmanager
+def explaining_overflow(dtype: torch.dtype) -> Iterator[None]:
+    """In float16, what is not finite may have overflowed, whatever else its message suspects."""
+    try:
+        yield
+    except DivergenceError as error:
+        if dtype != torch.float16:
+            raise
+        raise DivergenceError(f"{error} {OVERFLOW}") from error
 
 
 @contextmanager
