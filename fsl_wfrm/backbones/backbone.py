@@ -35,6 +35,8 @@ class Backbone:
     from_training_checkpoint: bool = False
     default_size: int = IMAGE_SIZE
     """Of its images, unless another is asked for. A model of a fixed size has its own."""
+    commit: str | None = None
+    """Of the Hub's repository that it came from."""
 
     def __post_init__(self) -> None:
         self.model.eval().requires_grad_(False)
@@ -58,6 +60,8 @@ class Backbone:
         # Arguments such as timm's `global_pool` change the feature and leave the weights alone.
         arguments = sorted(self.architecture.get("arguments", {}).items())
         digests += [f"{key}={value}" for key, value in arguments if key != "img_size"]
+        if self.architecture.get("mean_patch"):
+            digests.append("mean_patch")
         return hash_weights(" ".join(digests), {})
 
     def antialiased(self, wanted: bool) -> Self:

@@ -15,6 +15,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from fsl_wfrm.backbones.adaptation import Weights
+from fsl_wfrm.backbones.hub import shards_of
 from fsl_wfrm.errors import InputError, first_line
 
 # Of several copies of a backbone, name by name from the outside in. eTT and WFRM read DINO's
@@ -47,7 +48,10 @@ _RENAMES = (
 
 @dataclass(frozen=True)
 class WeightsFile:
-    """Every tensor of a safetensors or PyTorch file, with nested names joined by dots."""
+    """Every tensor of a safetensors or PyTorch file, or of the shards that an index lists.
+
+    Nested names are joined by dots.
+    """
 
     path: Path
     tensors: Weights
@@ -57,6 +61,9 @@ class WeightsFile:
 
     @classmethod
     def read(cls, path: Path, part: str = "") -> Self:
+        if shards := shards_of(path):
+            parts = [cls.read(path.parent / shard).tensors for shard in shards]
+            return cls(path, {k: v for tensors in parts for k, v in tensors.items()}, {}, part)
         try:
             with path.open("rb") as file:
                 is_safetensors = file.read(9)[8:] == b"{"

@@ -27,10 +27,12 @@ def load_timm(
     whole: bool,
     random: bool,
     input_size: Sequence[int] | None = None,
+    revision: str | None = None,
 ) -> Backbone:
     """`source` is what timm is asked for. With `whole`, even a plain ViT is left as its module.
 
-    `input_size` is what the weights' own configuration states.
+    `input_size` is what the weights' own configuration states. `revision` is of the repository
+    that timm keeps for a model's name.
     """
     arguments = {key: value for key, value in arguments.items() if key != "num_classes"}
 
@@ -49,11 +51,15 @@ def load_timm(
                 size = square_side(arguments.get("img_size") or (input_size or defaults.input_size))
             if not plain:
                 arguments["img_size"] = image_size or size
-        own = None
+        own: dict[str, Any] | None = None
+        repository = None
         if file is not None:  # Through timm, which knows other projects' names for its tensors.
             own = {"state_dict": file.find(create().state_dict()), "custom_load": False}
             own |= {"source": None, "url": None, "hf_hub_id": None}
             own["num_classes"] = 1  # Or timm would refuse a head on weights published without one.
+        elif source == architecture and not random and defaults and defaults.hf_hub_id:
+            repository = hub.Repository(defaults.hf_hub_id, revision)
+            own = {"hf_hub_id": timm_name(repository)}
         with _watching_loads() as results:
             model = create(pretrained=not random, pretrained_cfg_overlay=own)
 
@@ -67,10 +73,19 @@ def load_timm(
         require_fit(str(file.path) if file else source, architecture, missing, extra)
     pixels = timm.data.resolve_model_data_config(model)
     conventions = Conventions(mean=tuple(pixels["mean"]), std=tuple(pixels["std"]))
-    if plain:
-        return Backbone(source, model, as_built(model, conventions), default_size=size)
     description = {"type": "timm", "name": architecture, "arguments": arguments}
-    return Backbone(source, model, conventions, description, default_size=size)
+    return Backbone(
+        source,
+        model,
+        as_built(model, conventions) if plain else conventions,
+        None if plain else description,
+        default_size=size,
+        commit=repository.commit() if repository else None,
+    )
+
+
+def timm_name(repository: hub.Repository) -> str:
+    return f"{repository}@{repository.revision}" if repository.revision else repository.name
 
 
 def load_open_clip(

@@ -16,57 +16,112 @@ from fsl_wfrm.backbones import hub
 from fsl_wfrm.backbones.adaptation import Weights
 from fsl_wfrm.backbones.backbone import ANTIALIAS_BELOW, Architecture, Backbone, square_side
 from fsl_wfrm.backbones.checkpoints import WeightsFile, require_fit
+from fsl_wfrm.backbones.configs import pixels_of
 from fsl_wfrm.errors import InputError, first_line
 from fsl_wfrm.settings import IMAGE_SIZE
 
-# The library's own feature for CLIP comes after a projection that its plain vision model lacks.
-_PROJECTED = {"clip_vision_model": "CLIPVisionModelWithProjection"}
+# The library's own feature for these comes after a projection that their plain vision model lacks.
+_PROJECTED = {
+    "clip_vision_model": "CLIPVisionModelWithProjection",
+    "metaclip_2_vision_model": "MetaClip2VisionModelWithProjection",
+}
+# These were trained through their patches, so their pooler is untrained, stale or absent.
+_MEAN_PATCH = {
+    "SiglipForImageClassification",
+    "CLIPForImageClassification",
+    "MetaClip2ForImageClassification",
+    "BeitForMaskedImageModeling",
+}
 
 
 def load_transformers(
-    source: str | Path, config: hub.Config, image_size: int | None, file: WeightsFile | None
+    source: hub.Source,
+    config: hub.Config,
+    image_size: int | None,
+    file: WeightsFile | None,
+    *,
+    pooler_output: bool = False,
 ) -> Backbone:
-    """From a folder or a repository, or from its `config` and the weights in `file`."""
-    with _library(str(source)) as library:
-        if config.get("model_type") not in library.CONFIG_MAPPING:
-            raise InputError(
-                f'"{source}" has the model type "{config.get("model_type")}", which transformers '
-                f"{library.__version__} lacks. Upgrade it. A repository's own code is never run."
-            )
-        whole = library.CONFIG_MAPPING[config["model_type"]].from_dict(config)
-        settings = getattr(whole, "vision_config", whole)
-        kind = library.MODEL_MAPPING[type(settings)]
-        if whole.model_type == "clip" or _PROJECTED.get(settings.model_type) in (
-            whole.architectures or ()
-        ):
-            kind = getattr(library, _PROJECTED[settings.model_type])
-            settings.projection_dim = whole.projection_dim
-        if kind.main_input_name != "pixel_values":
-            raise InputError(f'"{source}" is not a vision model: its type is "{whole.model_type}".')
-        try:
-            inspect.signature(kind.forward).bind("self", "pixels")
-        except TypeError as error:
-            raise InputError(
-                f'"{source}" takes more than an image, as SigLIP 2\'s NaFlex models do. Use a '
-                f"model of a fixed size, or its weights through timm. ({error})"
-            ) from error
+    """From a folder or a repository, or from its `config` and the weights in `file`.
 
-        weights = None
-        if file is not None:
-            with torch.device("meta"):
-                empty = kind(settings)
-            weights = file.find([*empty.state_dict(), *saved_weights(empty)])
-        model = _load(str(source), kind, settings, weights, None if file else source)
+    With `pooler_output`, the feature is that even for a model that was trained on its patches.
+    """
+    name = str(source)
+    mean_patch = not pooler_output and bool(_MEAN_PATCH & set(config.get("architectures") or ()))
+    with _library(name) as library:
+        kind, settings = _image_tower(library, name, config, mean_patch)
+        if file is None:
+            path = hub.find_weights(source, *hub.weight_files(config))
+            # transformers finds a tower among other weights only if it can build that by itself.
+            if mean_patch or type(settings) not in library.MODEL_MAPPING:
+                file = WeightsFile.read(path)
+        if file is None:
+            model = _load(name, kind, settings, None, path.parent)
+        else:
+            model = _load(name, kind, settings, _tower_weights(file, kind, settings))
         size, native = _default_size(model), getattr(settings, "image_size", None)
         image_size = image_size or size
         if isinstance(native, int) and image_size < min(native, ANTIALIAS_BELOW):
-            model = _with_fewer_positions(str(source), model, image_size)
+            model = _with_fewer_positions(name, model, image_size)
 
     architecture = {"type": "transformers", "class": kind.__name__, "config": _inert(model.config)}
     if getattr(model, "pooler", True) is None:
         architecture["pooler"] = False
-    pixels = hub.pixels_of(source, config)
-    return Backbone(str(source), model, pixels, architecture, default_size=size)
+    if mean_patch:
+        architecture["mean_patch"] = True
+        model.register_forward_hook(_pool_patches)
+    return Backbone(name, model, pixels_of(source, config), architecture, default_size=size)
+
+
+def _image_tower(library: Any, name: str, config: hub.Config, mean_patch: bool) -> tuple[Any, Any]:
+    """The class that makes a feature of an image, and its settings."""
+    if config.get("model_type") not in library.CONFIG_MAPPING:
+        raise InputError(
+            f'"{name}" has the model type "{config.get("model_type")}", which transformers '
+            f"{library.__version__} lacks. Upgrade it. A repository's own code is never run."
+        )
+    whole = library.CONFIG_MAPPING[config["model_type"]].from_dict(config)
+    settings = getattr(whole, "vision_config", whole)
+    projected = _PROJECTED.get(settings.model_type)
+    has_projection = whole.model_type in ("clip", "metaclip_2") and not mean_patch
+    if projected and (has_projection or projected in (whole.architectures or ())):
+        kind = getattr(library, projected)
+        settings.projection_dim = whole.projection_dim
+    elif type(settings) in library.MODEL_MAPPING:
+        kind = library.MODEL_MAPPING[type(settings)]
+    else:  # Most image towers are known only by the name of their class.
+        kind = getattr(library, type(settings).__name__.removesuffix("Config") + "Model", None)
+    if getattr(kind, "main_input_name", None) != "pixel_values":
+        raise InputError(f'"{name}" is not a vision model: its type is "{whole.model_type}".')
+    try:
+        inspect.signature(kind.forward).bind("self", "pixels")
+    except TypeError as error:
+        raise InputError(
+            f'"{name}" takes more than an image, as SigLIP 2\'s NaFlex models do. Use a '
+            f"model of a fixed size, or its weights through timm. ({error})"
+        ) from error
+    if mean_patch and whole.model_type == "siglip":
+        settings.vision_use_head = False
+    if mean_patch and whole.model_type == "beit":
+        settings.use_mean_pooling = False  # This moves the last norm from the pooler to the tokens.
+    return kind, settings
+
+
+def _tower_weights(file: WeightsFile, kind: Any, settings: Any) -> Weights:
+    with torch.device("meta"):
+        empty = kind(settings)
+    weights = file.find([*empty.state_dict(), *saved_weights(empty)])
+    last_norm = ("layernorm.weight", "layernorm.bias")
+    if settings.model_type == "beit" and last_norm[0] in empty.state_dict().keys() - weights.keys():
+        beside = file.find([*last_norm, "lm_head.weight"])  # Pretraining keeps it with its head.
+        weights |= {name: beside[name] for name in last_norm if name in beside}
+    return weights
+
+
+def _pool_patches(module: nn.Module, inputs: object, output: Any) -> None:
+    tokens = output.last_hidden_state
+    patches = math.isqrt(tokens.shape[1]) ** 2  # Any class token comes before them.
+    output["pooler_output"] = tokens[:, -patches:].mean(dim=1)
 
 
 def _default_size(model: Any) -> int:
@@ -89,6 +144,8 @@ def build_transformers(
         model = kind(settings) if weights is None else _load(name, kind, settings, weights)
     if architecture.get("pooler") is False:
         model.pooler = None
+    if architecture.get("mean_patch"):
+        model.register_forward_hook(_pool_patches)
     assert isinstance(model, nn.Module)
     return model
 
@@ -101,10 +158,10 @@ def saved_weights(model: Any) -> dict[str, Tensor]:
 
 
 def _load(
-    name: str, kind: Any, settings: Any, weights: Weights | None, source: str | Path | None = None
+    name: str, kind: Any, settings: Any, weights: Weights | None, folder: Path | None = None
 ) -> Any:
     model, report = kind.from_pretrained(
-        source,
+        folder,
         config=settings,
         # Copies, because the module takes these very tensors for its own.
         state_dict=weights and {key: value.clone() for key, value in weights.items()},
@@ -140,7 +197,8 @@ def _inert(settings: Any) -> hub.Config:
     """Without labels and paths, or anything that would make the library fetch code."""
     content = settings if isinstance(settings, dict) else settings.to_dict()
     unwanted = ("_implementation", "_name_or_path", "id2label", "label2id", "auto_map", "_version")
-    return {key: value for key, value in content.items() if not key.endswith(unwanted)}
+    kept = {key: value for key, value in content.items() if not str(key).endswith(unwanted)}
+    return {key: _inert(own) if isinstance(own, dict) else own for key, own in kept.items()}
 
 
 @contextmanager
@@ -158,7 +216,7 @@ def _library(name: str) -> Iterator[Any]:
         raise
     except Exception as error:
         raise InputError(
-            f'transformers cannot load "{name}". Check its files, or the name and the network. '
+            f'transformers cannot load "{name}". Check its files. '
             f"({type(error).__name__}: {first_line(error)})"
         ) from error
     finally:

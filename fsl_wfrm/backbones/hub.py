@@ -1,60 +1,150 @@
-"""Model folders and Hub repositories in Hugging Face's format."""
+"""The files of a model in Hugging Face's format, in a local folder or a repository of the Hub."""
 
 import json
-from dataclasses import replace
+import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
-from timm.data import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+from huggingface_hub import (
+    _CACHED_NO_EXIST,
+    constants,
+    errors,
+    hf_hub_download,
+    try_to_load_from_cache,
+)
 
-from fsl_wfrm.backbones.plainvit import IMAGENET_MEAN, IMAGENET_STD, Conventions
 from fsl_wfrm.errors import InputError, first_line
 
 Config = dict[str, Any]
 
-_MODEL_TYPES = ("vit", "dinov2", "dinov2_with_registers")
-_FAMILY_PIXELS: dict[str, tuple[Any, Any]] = {"clip": (OPENAI_CLIP_MEAN, OPENAI_CLIP_STD)}
-_FAMILY_PIXELS |= dict.fromkeys(("vit", "siglip", "beit"), (0.5, 0.5))
-_ACTIVATIONS = {
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "quick_gelu": "quick_gelu",
-    "relu": "relu",
-    "silu": "silu",
-}
+SHARDS = ".index.json"
+"""How the name ends of a file that lists the shards of some weights."""
+WEIGHT_FILES = (
+    "model.safetensors",
+    f"model.safetensors{SHARDS}",
+    "pytorch_model.bin",
+    f"pytorch_model.bin{SHARDS}",
+)
+OPEN_CLIP_FILES = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
+CONFIG_FILES = ("config.json", "open_clip_config.json")
 
 
-def find_file(source: str | Path, *names: str) -> Path | None:
-    """The first of `names` in a local folder (a Path) or a Hub repository (a string)."""
-    for name in names:
-        if isinstance(source, Path):
-            if (source / name).is_file():
-                return source / name
-            continue
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    revision: str | None = None
+    """A branch, a tag or a commit. None is the main branch."""
+
+    def __str__(self) -> str:
+        return self.name
+
+    def find(self, *names: str) -> Path | None:
+        """The first of these files that it has. Without a network, the first that is cached."""
         try:
-            return Path(hf_hub_download(source, name))
+            return next(filter(None, map(self._fetch, names)), None)
+        except InputError:
+            if (cached := self._first_cached(*names)) is None:
+                raise
+            return cached
+
+    def commit(self) -> str | None:
+        """What the revision stood for when its files were fetched. It names their folder."""
+        path = self._first_cached(*CONFIG_FILES, *WEIGHT_FILES, *OPEN_CLIP_FILES)
+        return path.parent.name if path else None
+
+    def _fetch(self, file: str) -> Path | None:
+        """None only if the Hub has said, now or earlier, that there is no such file."""
+        is_commit = re.fullmatch("[0-9a-f]{40}", self.revision or "")
+        if is_commit and self._cached(file) is _CACHED_NO_EXIST:  # A commit never changes.
+            return None
+        try:
+            return Path(hf_hub_download(self.name, file, revision=self.revision))
         except Exception as error:
-            # Only the Hub's own "no such file" means absence. Being offline does not.
-            if not isinstance(error, EntryNotFoundError) or isinstance(error, FileNotFoundError):
-                raise unavailable(source, error) from error
-    return None
+            is_local = isinstance(error, errors.LocalEntryNotFoundError)
+            if isinstance(error, errors.EntryNotFoundError) and not is_local:
+                return None
+            if self._cached(file) is _CACHED_NO_EXIST:
+                return None
+            raise unavailable(self.name, error, file) from error
+
+    def _first_cached(self, *names: str) -> Path | None:
+        return next(
+            (Path(path) for path in map(self._cached, names) if isinstance(path, str)), None
+        )
+
+    def _cached(self, file: str) -> object:
+        try:
+            return try_to_load_from_cache(self.name, file, revision=self.revision)
+        except errors.HFValidationError as error:
+            raise unavailable(self.name, error) from error
 
 
-def unavailable(name: str, error: Exception) -> InputError:
-    return InputError(
-        f'Cannot get the weights of "{name}". Check the name and the network, or give --backbone '
-        f"a local file or folder. ({type(error).__name__}: {first_line(error)})"
-    )
+Source = Path | Repository
 
 
-def read_config(source: str | Path, name: str = "config.json") -> Config:
+def find_file(source: Source, *names: str) -> Path | None:
+    """The first of `names` that is there."""
+    if isinstance(source, Repository):
+        return source.find(*names)
+    return next((source / name for name in names if (source / name).is_file()), None)
+
+
+def weight_files(config: Config) -> tuple[str, ...]:
+    """Where transformers looks for the weights of a model that has this configuration."""
+    return (config["transformers_weights"],) if config.get("transformers_weights") else WEIGHT_FILES
+
+
+def find_weights(source: Source, *names: str) -> Path:
+    """The first of these files. If it lists shards, they all lie beside it afterwards."""
+    path = find_file(source, *names)
+    if path is None:
+        whole = " or ".join(name for name in names if not name.endswith(SHARDS))
+        raise InputError(f'"{source}" has no {whole}. Give its weights\' path.')
+    for shard in shards_of(path):
+        if find_file(source, shard) is None:
+            raise InputError(f'"{source}" lacks {shard}, which {path.name} lists. Copy it again.')
+    return path
+
+
+def shards_of(path: Path) -> list[str]:
+    """The names of the files that this one lists, if it is an index."""
+    if not path.name.endswith(SHARDS):
+        return []
+    places = read_json(path).get("weight_map")
+    if not places or not isinstance(places, dict):
+        raise InputError(f"{path} lists no weights. Download it again.")
+    return sorted(set(map(str, places.values())))
+
+
+def unavailable(name: str, error: Exception, file: str = "") -> InputError:
+    if isinstance(error, errors.GatedRepoError):
+        remedy = (
+            "It is gated. Accept its licence on its Hugging Face page, and then log in with "
+            "`hf auth login` or set HF_TOKEN."
+        )
+    elif isinstance(error, errors.RevisionNotFoundError):
+        remedy = "It has no such revision. Give one of its branches or tags, or a whole commit."
+    elif isinstance(error, errors.RepositoryNotFoundError):
+        remedy = "Check the name. If the repository is private, log in with `hf auth login`."
+    elif isinstance(error, errors.LocalEntryNotFoundError) and constants.HF_HUB_OFFLINE:
+        remedy = (
+            f"HF_HUB_OFFLINE is set, and the cache lacks {file or 'them'}. Use this backbone once "
+            "without that, or give --backbone a local file or folder."
+        )
+    else:
+        remedy = "Check the name and the network, or give --backbone a local file or folder."
+        remedy += f" ({type(error).__name__}: {first_line(error)})"
+    return InputError(f'Cannot get the weights of "{name}". {remedy}')
+
+
+def read_config(source: Source, name: str = "config.json") -> Config:
     """A JSON file of the model's, or {} if it has none."""
     path = find_file(source, name)
-    if path is None:
-        return {}
+    return {} if path is None else read_json(path)
+
+
+def read_json(path: Path) -> Config:
     try:
         config = json.loads(path.read_bytes())
     except ValueError as error:
@@ -62,41 +152,3 @@ def read_config(source: str | Path, name: str = "config.json") -> Config:
     if not isinstance(config, dict):
         raise InputError(f"{path} is not a model's configuration. Download it again.")
     return config
-
-
-def is_plain_vit(config: Config) -> bool:
-    known = config.get("model_type") in _MODEL_TYPES and not config.get("use_swiglu_ffn")
-    return known and config.get("hidden_act", "gelu") in _ACTIVATIONS
-
-
-def conventions_of(source: str | Path, config: Config) -> Conventions:
-    """What transformers would do with a plain ViT's configuration, including its defaults."""
-    kind = config["model_type"]
-    return replace(
-        pixels_of(source, config),
-        heads=config.get("num_attention_heads"),
-        norm_eps=config.get("layer_norm_eps", 1e-12 if kind == "vit" else 1e-6),
-        activation=_ACTIVATIONS[config.get("hidden_act", "gelu")],
-        antialias_positions=kind == "dinov2_with_registers",
-    )
-
-
-def pixels_of(source: str | Path, config: Config) -> Conventions:
-    """The mean and deviation of the model's image processor, or else those of its family."""
-    pixels = read_config(source, "preprocessor_config.json")
-    pixels = pixels or read_config(source, "processor_config.json").get("image_processor", {})
-    if pixels.get("do_flip_channel_order", config["model_type"].startswith("mobilevit")):
-        raise InputError(f'"{source}" takes BGR images. Use its weights through timm.')
-    if not pixels.get("do_normalize", True):
-        pixels = {"image_mean": 0.0, "image_std": 1.0}
-    family = config["model_type"].removesuffix("_vision_model")
-    mean, std = _FAMILY_PIXELS.get(family, (IMAGENET_MEAN, IMAGENET_STD))
-    divisions = 2 if pixels.get("include_top") else 1  # EfficientNet's processor divides twice.
-    return Conventions(
-        mean=_per_channel(pixels.get("image_mean", mean)),
-        std=tuple(value**divisions for value in _per_channel(pixels.get("image_std", std))),
-    )
-
-
-def _per_channel(value: float | list[float] | tuple[float, ...]) -> tuple[float, ...]:
-    return tuple(value) if isinstance(value, list | tuple) else (value,) * 3

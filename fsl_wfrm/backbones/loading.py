@@ -17,9 +17,11 @@ import torchvision
 from fsl_wfrm.backbones import hub
 from fsl_wfrm.backbones.backbone import ANTIALIAS_BELOW, MAX_IMAGE_SIZE, Backbone
 from fsl_wfrm.backbones.checkpoints import WeightsFile, require_finite, to_timm_layout
+from fsl_wfrm.backbones.configs import conventions_of, is_plain_vit
 from fsl_wfrm.backbones.embedding import require_whole_patches
-from fsl_wfrm.backbones.from_timm import load_open_clip, load_timm
+from fsl_wfrm.backbones.from_timm import load_open_clip, load_timm, timm_name
 from fsl_wfrm.backbones.from_transformers import load_transformers
+from fsl_wfrm.backbones.hub import OPEN_CLIP_FILES, WEIGHT_FILES
 from fsl_wfrm.backbones.metatrained import BackboneFile, is_backbone_file
 from fsl_wfrm.backbones.modules import build_module, explaining_size, run, shell
 from fsl_wfrm.backbones.plainvit import Conventions, as_built, build_vit, is_dinov2
@@ -39,10 +41,9 @@ BUILT_IN: dict[str, dict[str, Any]] = {
     "convnet": {"type": "convnet"},
     "domainbed-convnet": {"type": "domainbed-convnet"},
 }
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_OPEN_CLIP_FILES = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
 _WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt")
 _VIT_NAMES = ("cls_token", "embeddings.cls_token", "blocks.0.attn.qkv.weight")
+_OWN_SETTINGS = ("architecture", "part", "revision")
 _SETTING = re.compile(r"@(\w+)=([^@]*)")
 
 
@@ -53,6 +54,8 @@ def load_backbone(
     *,
     weights: str | None = None,
     whole: bool = False,
+    commit: str | None = None,
+    pooler_output: bool = False,
 ) -> Backbone:
     """Load an alias, a timm name, a Hub repository, or a local file or folder.
 
@@ -61,6 +64,9 @@ def load_backbone(
     left as a module for `dg` to train.
 
     A size that the backbone cannot take is refused. None stands for its `default_size`.
+
+    A model file gets its backbone back with the `commit` that it recorded, and with
+    `pooler_output` if its feature is what the model's class in transformers gives.
     """
     if image_size is not None:
         require_integer("--image-size", image_size, 1, MAX_IMAGE_SIZE)
@@ -68,7 +74,9 @@ def load_backbone(
     name, settings = split_settings(os.fspath(source))
     path = Path(name).expanduser()
     is_local = name not in (*ALIASES, *BUILT_IN, "") and path.exists()
-    request = _Request(image_size, settings, weights, whole and name not in ALIASES)
+    given = dict(_SETTING.findall(settings))
+    whole, revision = whole and name not in ALIASES, commit or given.get("revision")
+    request = _Request(image_size, settings, weights, whole, revision, pooler_output)
     with torch.random.fork_rng(devices=[]):  # Libraries initialise at random before they load.
         if is_local:
             name = str(path.absolute())
@@ -78,9 +86,19 @@ def load_backbone(
         else:
             backbone = request.from_name(ALIASES.get(name, name))
         require_finite(name, backbone.model.state_dict())
+        if "revision" in given and backbone.commit is None:
+            raise InputError(f'"{name}" is not taken from Hugging Face. Leave out @revision.')
+        if folder := _local_architecture(given.get("architecture")):
+            settings = re.sub("(?<=@architecture=)[^@]*", lambda _: str(folder), settings)
         backbone = replace(backbone, name=name + settings)
         _require_size(backbone, image_size or backbone.default_size)
     return backbone
+
+
+def _local_architecture(name: str | None) -> Path | None:
+    if not name or timm.is_model(name) or not Path(name).expanduser().is_dir():
+        return None
+    return Path(name).expanduser().absolute()
 
 
 def _require_size(backbone: Backbone, image_size: int) -> None:
@@ -110,6 +128,8 @@ class _Request:
     settings: str
     weights: str | None
     whole: bool
+    revision: str | None
+    pooler_output: bool
 
     def from_name(self, name: str, file: WeightsFile | None = None) -> Backbone:
         name = name.removeprefix("hf-hub:").removeprefix("hf_hub:")
@@ -129,7 +149,8 @@ class _Request:
                 f'Unknown backbone "{name}". Give {", ".join(ALIASES)}, the name of a timm model, '
                 "a Hugging Face repository (owner/name), or a local file or folder."
             )
-        return self.from_folder(name, file)
+        repository = hub.Repository(name, self.revision)
+        return replace(self.from_folder(repository, file), commit=repository.commit())
 
     def from_file(self, path: Path) -> Backbone:
         if self.weights is not None:
@@ -150,9 +171,9 @@ class _Request:
         if (architecture := self._given().get("architecture")) is not None:
             return self._of_architecture(str(architecture), file)
         config = hub.read_config(path.parent)
-        if "architecture" in config and path.name in _WEIGHT_FILES:
+        if "architecture" in config and path.name in WEIGHT_FILES:
             return self.from_folder(path.parent)
-        if path.name in _OPEN_CLIP_FILES:
+        if path.name in OPEN_CLIP_FILES:
             return self.from_folder(path.parent, file)
         weights = file.find(_VIT_NAMES)
         if "cls_token" not in weights and config.keys() & {"architecture", "model_type"}:
@@ -162,7 +183,7 @@ class _Request:
                 raise InputError(f"{path} is a Hugging Face model. Put its config.json beside it.")
             registers = "embeddings.register_tokens" in weights
             config = {"model_type": "dinov2_with_registers" if registers else "dinov2"}
-            return self._plain(str(path), file, hub.conventions_of(path.parent, config), config)
+            return self._plain(str(path), file, conventions_of(path.parent, config), config)
 
         heads = file.metadata.get("num_heads", "")
         conventions = Conventions(heads=int(heads) if heads.isdecimal() else None)
@@ -175,38 +196,42 @@ class _Request:
         )
         return backbone
 
-    def from_folder(self, source: str | Path, file: WeightsFile | None = None) -> Backbone:
-        """A local folder, or the name of a repository. `file` stands in for its weights."""
-        config, file = hub.read_config(source), file or self._file()
+    def from_folder(self, source: hub.Source, file: WeightsFile | None = None) -> Backbone:
+        """A local folder, or a repository. `file` stands in for its weights."""
+        path, file = hub.find_file(source, *hub.CONFIG_FILES), file or self._file()
+        config = hub.read_json(path) if path and path.name == "config.json" else {}
         if (architecture := self._given().get("architecture")) is not None:
-            file = file or self._weights_in(source, *_WEIGHT_FILES, *_OPEN_CLIP_FILES)
+            file = file or self._weights_in(source, *WEIGHT_FILES, *OPEN_CLIP_FILES)
             return self._of_architecture(str(architecture), file)
         if "architecture" in config:
-            location = f"{'local-dir' if isinstance(source, Path) else 'hf-hub'}:{source}"
+            if isinstance(source, Path):
+                location = f"local-dir:{source}"
+            else:
+                location = f"hf-hub:{timm_name(source)}"
             arguments = config.get("model_args") or {}
             # What transformers saves lies inside a wrapper of its own.
             if "model_type" in config or "part" in self._given():
-                file = file or self._weights_in(source, *_WEIGHT_FILES)
+                file = file or self._weights_in(source, *WEIGHT_FILES)
             published = config.get("pretrained_cfg", config).get("input_size")
             return self._timm(location, config["architecture"], arguments, file, published)
-        if "model_type" not in config or (file and file.path.name in _OPEN_CLIP_FILES):
+        if "model_type" not in config or (file and file.path.name in OPEN_CLIP_FILES):
             if not (config := hub.read_config(source, "open_clip_config.json")):
                 raise InputError(
                     f'"{source}" has no config.json. Give the path of its weights, followed by '
                     "@architecture=NAME unless they are a plain ViT's."
                 )
-            file = file or self._weights_in(source, *_OPEN_CLIP_FILES)
+            file = file or self._weights_in(source, *OPEN_CLIP_FILES)
             found = load_open_clip(config, self._arguments(), self.image_size, file, self.whole)
             return self._sized(found)
 
         self._refuse_arguments(source)
         if self.weights == RANDOM:
             raise InputError(f'"{source}" cannot start at random. Use one of timm\'s models.')
-        if hub.is_plain_vit(config) and (file or hub.find_file(source, *_WEIGHT_FILES)):
-            file = file or self._weights_in(source, *_WEIGHT_FILES)
-            conventions = hub.conventions_of(source, config)
-            return self._plain(str(source), file, conventions, config)
-        return load_transformers(source, config, self.image_size, file)
+        if self.pooler_output or not is_plain_vit(config):
+            size = self.image_size
+            return load_transformers(source, config, size, file, pooler_output=self.pooler_output)
+        file = file or self._weights_in(source, *hub.weight_files(config))
+        return self._plain(str(source), file, conventions_of(source, config), config)
 
     def _plain(
         self, name: str, file: WeightsFile, conventions: Conventions, config: hub.Config
@@ -229,7 +254,7 @@ class _Request:
 
     def _of_architecture(self, name: str, file: WeightsFile) -> Backbone:
         request = replace(self, settings=re.sub("@architecture=[^@]*", "", self.settings))
-        if (folder := Path(name).expanduser()).is_dir() and not timm.is_model(name):
+        if folder := _local_architecture(name):
             return request.from_folder(folder, file)
         return request.from_name(ALIASES.get(name, name), file)
 
@@ -250,6 +275,7 @@ class _Request:
             whole=self.whole,
             random=self.weights == RANDOM,
             input_size=input_size,
+            revision=self.revision,
         )
         return self._sized(found)
 
@@ -291,10 +317,10 @@ class _Request:
                 raise InputError(f'--weights takes a file or "{RANDOM}", but {path} is not a file.')
         return WeightsFile.read(path, str(self._given().get("part", ""))) if path else None
 
-    def _weights_in(self, source: str | Path, *names: str) -> WeightsFile:
-        if (file := self._file(hub.find_file(source, *names))) is None:
-            raise InputError(f'"{source}" has no {" or ".join(names)}. Give its weights\' path.')
-        return file
+    def _weights_in(self, source: hub.Source, *names: str) -> WeightsFile:
+        return WeightsFile.read(
+            hub.find_weights(source, *names), str(self._given().get("part", ""))
+        )
 
     def _given(self) -> dict[str, Any]:
         given: dict[str, Any] = dict(_SETTING.findall(self.settings))
@@ -305,7 +331,7 @@ class _Request:
 
     def _arguments(self) -> dict[str, Any]:
         """The settings that are meant for timm."""
-        return {k: v for k, v in self._given().items() if k not in ("architecture", "part")}
+        return {key: value for key, value in self._given().items() if key not in _OWN_SETTINGS}
 
     def _refuse_arguments(self, source: object) -> None:
         if arguments := self._arguments():

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import asdict, dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from fsl_wfrm.backbones.checkpoints import hash_tensor
 from fsl_wfrm.backbones.from_transformers import saved_weights
 from fsl_wfrm.backbones.modules import build_module
 from fsl_wfrm.backbones.plainvit import Conventions, build_vit
+from fsl_wfrm.backbones.routes import find_sources, hide_paths
 from fsl_wfrm.errors import InputError, first_line, require_format
 from fsl_wfrm.images.options import Decoding
 from fsl_wfrm.model.calibration import Calibration
@@ -66,7 +68,7 @@ def save_model(model: Model, path: Path, *, embed_backbone: bool = False) -> Non
         "classes": model.classes,
         "preprocessing": model.preprocessing(),
         "decoding": model.decoding.stored(),
-        "backbone": _describe_backbone(backbone, adaptation, "backbone" in groups),
+        "backbone": _describe_backbone(backbone, adaptation, path.parent, "backbone" in groups),
         "class_tokens": int(adaptation.class_tokens),
         "taps": model.taps,
         "logit_scale": float(readout.scale) if isinstance(readout, CosineReadout) else None,
@@ -89,9 +91,9 @@ def _lasting_weights(backbone: Backbone) -> dict[str, Tensor]:
 
 
 def _describe_backbone(
-    backbone: Backbone, adaptation: Adaptation, embedded: bool
+    backbone: Backbone, adaptation: Adaptation, folder: Path, embedded: bool
 ) -> dict[str, Any]:
-    name, conventions = backbone.name, asdict(backbone.conventions)
+    parts, conventions = hide_paths(backbone.name, folder), asdict(backbone.conventions)
     del conventions["mean"], conventions["std"]
     edited = {}
     if _is_from_transformers(backbone):  # It renames layers, which their weights then identify.
@@ -99,8 +101,9 @@ def _describe_backbone(
         names = {n if n in weights else f"{layer_of(n)}.weight" for n in adaptation.edits}
         edited = {name: hash_tensor(weights[name]) for name in sorted(names)}
     return {
-        # A path that is not needed is not given away.
-        "name": Path(name).name if embedded and Path(name).is_absolute() else name,
+        "name": "".join(part["text"] for part in parts),
+        "source": None if embedded else parts,
+        "commit": backbone.commit,
         "fingerprint": backbone.fingerprint(),
         "conventions": conventions,
         "architecture": backbone.architecture,
@@ -205,32 +208,52 @@ class ModelFile:
         conventions = Conventions(
             **stored["conventions"], mean=tuple(pixels["mean"]), std=tuple(pixels["std"])
         )
-        name, architecture = stored["name"], stored["architecture"]
+        name, commit, architecture = stored["name"], stored["commit"], stored["architecture"]
         weights, size = self.group("backbone"), pixels["image_size"]
         if source is not None and self.is_from_dg and weights:
             raise InputError(f"{self.path} holds all its own weights. Leave out --backbone.")
         if source is not None or not weights:
-            try:
-                found = load_backbone(name if source is None else source, size)
-            except InputError as error:
-                raise InputError(
-                    f'{self.path} needs its backbone, "{name}". Say where that is with --backbone. '
-                    f"`fit --embed-backbone` makes a model that needs none. {error}"
-                ) from error
-            name, weights = found.name, found.model.state_dict()
-            fingerprint = replace(found, conventions=conventions).fingerprint()
-            if fingerprint != stored["fingerprint"]:
-                raise InputError(
-                    f'{self.path} was fitted on a different backbone: "{stored["name"]}" with '
-                    f'fingerprint {stored["fingerprint"][:12]}, but "{name}" has '
-                    f"{fingerprint[:12]}. Give the original with --backbone, or fit again."
-                )
+            found = self._fetch_backbone(source, conventions)
+            name, commit, weights = found.name, found.commit, found.model.state_dict()
         # Only the weights come from elsewhere. How they are used is in the file.
         if architecture is None:
-            return Backbone(name, build_vit(name, weights, conventions), conventions)
-        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-            module = build_module(name, architecture, size, weights)
-        return Backbone(name, module, conventions, architecture)
+            module: torch.nn.Module = build_vit(name, weights, conventions)
+        else:
+            with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+                module = build_module(name, architecture, size, weights)
+        return Backbone(name, module, conventions, architecture, commit=commit)
+
+    def _fetch_backbone(self, source: StrPath | None, conventions: Conventions) -> Backbone:
+        """The first backbone that has the stored fingerprint, of those that the file leads to."""
+        stored, size = self.description["backbone"], self.description["preprocessing"]["image_size"]
+        name, architecture = stored["name"], stored["architecture"] or {}
+        pooler_output = architecture.get("type") == "transformers" and not architecture.get(
+            "mean_patch"
+        )
+        names = find_sources(stored["source"], self.path.parent) if source is None else [source]
+        # A repository's history can be rewritten, and a cache or a mirror may hold another commit.
+        commits = dict.fromkeys([stored["commit"], None])
+        label = f'"{name}" at commit {stored["commit"]}' if stored["commit"] else f'"{name}"'
+        problem = (
+            f"{self.path} needs its backbone, {label}. Say where that is with --backbone. "
+            "`fit --embed-backbone` makes a model that needs none."
+        )
+        failure: InputError | None = None
+        for own, commit in product(names, commits):
+            try:
+                found = load_backbone(own, size, commit=commit, pooler_output=pooler_output)
+            except InputError as error:
+                failure = InputError(f"{problem} {error}")
+                continue
+            fingerprint = replace(found, conventions=conventions).fingerprint()
+            if fingerprint == stored["fingerprint"]:
+                return found
+            failure = InputError(
+                f"{self.path} was fitted on a different backbone: {label} with fingerprint "
+                f'{stored["fingerprint"][:12]}, but "{found.name}" has {fingerprint[:12]}. Give '
+                "the original with --backbone, or fit again."
+            )
+        raise failure or InputError(problem)
 
     def _learned(self, backbone: Backbone) -> dict[str, Tensor]:
         """The adaptation's tensors, under the names that the backbone's layers have today."""

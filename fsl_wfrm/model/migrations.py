@@ -41,6 +41,7 @@ def _to_version_6(
     architecture = old.get("architecture", old.get("extractor"))
     backbone = {"fingerprint": None, "conventions": {}, "edited": {}} | old["backbone"]
     backbone["architecture"] = None if architecture == {"type": "offsets"} else architecture
+    backbone |= {"source": [{"text": backbone["name"], "routes": []}], "commit": None}
     blended = [["feature", 0], ["layout", _TWO_THIRDS]]
     kept = old.get("kept")
     description = {

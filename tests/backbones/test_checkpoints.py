@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 from timm.layers import resample_abs_pos_embed
 
 from fsl_wfrm import InputError
-from fsl_wfrm.backbones import hub, load_backbone, make_encoder
+from fsl_wfrm.backbones import load_backbone, make_encoder
+from fsl_wfrm.backbones.configs import pixels_of
 from fsl_wfrm.backbones.metatrained import BackboneFile
 from fsl_wfrm.backbones.plainvit import Conventions
 from tests.backbones.families import SIZE, VIT, save_family
@@ -145,16 +146,65 @@ def test_timms_own_files_load_as_timm_means_them_to(monkeypatch):
     torch.testing.assert_close(found.model.state_dict(), model.state_dict())
 
 
-def test_pixels_are_scaled_as_the_models_processor_scales_them(tmp_path):
-    processor = transformers.EfficientNetImageProcessor(do_resize=False, image_std=[0.4, 0.5, 0.6])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"include_top": False, "rescale_factor": 1 / 128},
+        {"rescale_factor": 1 / 127.5, "rescale_offset": True},
+        # As ALIGN's is published.
+        {"rescale_factor": 1 / 127.5, "rescale_offset": True, "do_normalize": False},
+        {"do_normalize": False, "include_top": False},
+        {"do_rescale": False, "rescale_offset": True, "do_normalize": False, "include_top": False},
+        {"do_rescale": False, "image_mean": [124, 116, 104], "image_std": [58, 57, 56]},
+    ],
+)
+def test_pixels_are_scaled_as_the_models_processor_scales_them(options, tmp_path):
+    options = {"do_resize": False, "image_std": [0.4, 0.5, 0.6]} | options
+    processor = transformers.EfficientNetImageProcessor(**options)
     processor.save_pretrained(tmp_path)
-    pixels = hub.pixels_of(tmp_path, {"model_type": "efficientnet"})
-    (expected,) = processor(np.full((8, 8, 3), 255, np.uint8)).pixel_values
-    np.testing.assert_allclose((1 - np.array(pixels.mean)) / pixels.std, expected[:, 0, 0], 1e-5)
+    pixels = pixels_of(tmp_path, {"model_type": "efficientnet"})
+    image = np.random.RandomState(0).randint(0, 256, (8, 8, 3), np.uint8)
+    (expected,) = processor(image).pixel_values
+    ours = (image / 255 - pixels.mean) / pixels.std
+    np.testing.assert_allclose(ours.transpose(2, 0, 1), expected, rtol=1e-5, atol=1e-5)
 
+
+@pytest.mark.parametrize("rescales", [True, False])
+def test_the_usual_processor_gives_its_very_mean_and_deviation(rescales, tmp_path):
+    """Runs store these, and refuse to be extended with others."""
+    stated = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+    transformers.ViTImageProcessor(do_rescale=rescales, **stated).save_pretrained(tmp_path)
+    pixels = pixels_of(tmp_path, {"model_type": "vit"})
+    assert [list(pixels.mean), list(pixels.std)] == list(stated.values())
+
+
+def test_a_processor_of_bgr_images_is_refused(tmp_path):
     transformers.MobileViTImageProcessor().save_pretrained(tmp_path)
     with pytest.raises(InputError, match="BGR"):
-        hub.pixels_of(tmp_path, {"model_type": "mobilevit"})
+        pixels_of(tmp_path, {"model_type": "mobilevit"})
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "bin"])
+def test_a_plain_vit_in_shards_is_the_same_backbone(suffix, tmp_path):
+    model = randomise(transformers.ViTModel(transformers.ViTConfig(**VIT)))
+    model.save_pretrained(tmp_path / "whole")
+    model.save_pretrained(folder := tmp_path / "shards", max_shard_size="20KB")
+    index, shards = folder / "model.safetensors.index.json", sorted(folder.glob("*.safetensors"))
+    if suffix == "bin":
+        for shard in shards:
+            torch.save(load_file(shard), shard.with_suffix(".bin"))
+            shard.unlink()
+        index.write_text(index.read_text().replace(".safetensors", ".bin"))
+        index = index.rename(folder / "pytorch_model.bin.index.json")
+    for source in (folder, index):
+        ours, images = features(source)
+        torch.testing.assert_close(ours, model(images).last_hidden_state[:, 0], rtol=0, atol=2e-5)
+    assert load_backbone(folder).fingerprint() == load_backbone(tmp_path / "whole").fingerprint()
+
+    shards[1].with_suffix(f".{suffix}").unlink()
+    with pytest.raises(InputError, match=f"lacks {shards[1].stem}"):
+        load_backbone(folder)
 
 
 def test_another_pooling_has_another_fingerprint(saved):
