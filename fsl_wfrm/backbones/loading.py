@@ -22,10 +22,11 @@ from fsl_wfrm.backbones.embedding import require_whole_patches
 from fsl_wfrm.backbones.from_timm import load_open_clip, load_timm, timm_name
 from fsl_wfrm.backbones.from_transformers import load_transformers
 from fsl_wfrm.backbones.hub import OPEN_CLIP_FILES, WEIGHT_FILES
-from fsl_wfrm.backbones.metatrained import BackboneFile, is_backbone_file
+from fsl_wfrm.backbones.metatrained import BackboneFile
 from fsl_wfrm.backbones.modules import build_module, explaining_size, run, shell
 from fsl_wfrm.backbones.plainvit import Conventions, as_built, build_vit, is_dinov2
 from fsl_wfrm.errors import InputError, require_integer
+from fsl_wfrm.runtime.atomic import is_of_kind
 from fsl_wfrm.settings import IMAGE_SIZE
 
 logger = logging.getLogger(__name__)
@@ -155,7 +156,7 @@ class _Request:
     def from_file(self, path: Path) -> Backbone:
         if self.weights is not None:
             raise InputError(f"{path} holds its own weights. Leave out --weights.")
-        if is_backbone_file(path):
+        if is_of_kind(path, "a backbone"):
             self._refuse_arguments(path)
             own = BackboneFile.read(path)
             model = build_vit(str(path), own.weights, own.conventions)

@@ -112,7 +112,6 @@ def _describe_backbone(
 
 
 def _write(path: Path, description: str, tensors: dict[str, Tensor]) -> None:
-    require_replaceable(path)
     tensors = {key: value.contiguous() for key, value in tensors.items()}
     metadata = {
         "format": FORMAT,
@@ -120,7 +119,7 @@ def _write(path: Path, description: str, tensors: dict[str, Tensor]) -> None:
         "model": description,
         "checksum": _checksum(description, tensors),
     }
-    with replacing(path) as temporary:
+    with replacing(path, "a model") as temporary:
         temporary.write_bytes(safetensors.torch.save(tensors, metadata))
 
 

@@ -15,8 +15,8 @@ from sklearn.neighbors import NearestNeighbors
 
 from fsl_wfrm import DGModel, FewShotClassifier, InputError
 from fsl_wfrm.backbones.modules import build_module
-from fsl_wfrm.dg.heterogeneous import svm
 from fsl_wfrm.dg.network.backbones import choose_extractor
+from fsl_wfrm.dg.network.scoring import svm
 from fsl_wfrm.dg.recipes import RECIPES
 from fsl_wfrm.report.overall import decathlon_score
 from fsl_wfrm.results import load_run
@@ -27,7 +27,7 @@ MODEL = "run/models/a/erm+wfrm/seed0.safetensors"
 
 
 def load_extractor(name, size, weights=None):
-    return choose_extractor(RECIPES["default"], name, weights, None, size)[0]
+    return choose_extractor(RECIPES["default"], name, weights, None, size)
 
 
 @pytest.mark.parametrize(
@@ -88,8 +88,8 @@ def test_a_frozen_vit_starts_as_timms_and_learns_only_offsets(train, tmp_path, t
     train(target="a", backbone=tiny_backbone, image_size=32, **options)
     for name in options["algorithm"].split(","):
         learned = weights(tmp_path / "run", name)
-        assert list(learned) == ["extractor.offsets"]
-        assert learned["extractor.offsets"].any()
+        assert list(learned) == ["adaptation.offsets"]
+        assert learned["adaptation.offsets"].any()
 
 
 @pytest.mark.parametrize("as_file", [False, True])
@@ -113,7 +113,7 @@ def test_the_real_resnet_equals_timms():
 
 
 def test_domainbeds_digit_network_is_written_out():
-    extractor, _ = choose_extractor(RECIPES["domainbed-mnist"], None, None, None, None)
+    extractor = choose_extractor(RECIPES["domainbed-mnist"], None, None, None, None)
     built, functional = extractor.build(), torch.nn.functional
     w, x = built.body.state_dict(), (images := torch.rand(2, 3, 28, 28))
     for i, (channels, stride) in enumerate([(64, 1), (128, 2), (128, 1), (128, 1)]):
@@ -154,7 +154,7 @@ def test_only_the_named_parts_change(freeze, train, tmp_path):
     options = {"tune": "layer3,layer4", "freeze_batch_norm": freeze, "lr": 1e-3}
     train(target="a", backbone=tmp_path / "model", **options)
     end = weights(tmp_path / "run", "a", "erm")
-    changed = [k for k in start if not torch.equal(end.get(f"extractor.{k}", start[k]), start[k])]
+    changed = [k for k in start if not torch.equal(end.get(f"backbone.{k}", start[k]), start[k])]
     assert {key.split(".")[0] for key in changed} == {"layer3", "layer4"}
     assert any("running_mean" in key for key in changed) != freeze
 

@@ -7,7 +7,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from fsl_wfrm import FewShotClassifier, InputError
-from fsl_wfrm.model.file import FORMAT_VERSION, ModelFile, require_replaceable
+from fsl_wfrm.model.file import FORMAT_VERSION, ModelFile
+from fsl_wfrm.runtime.atomic import require_writable
 from tests.helpers import DATA, picture, save_timm_folder, tiny_vit
 
 QUERIES = [picture(label, 9) for label in range(4)]
@@ -65,11 +66,11 @@ def test_no_damage_goes_unnoticed(toy_model, tmp_path):
 
 def test_a_damaged_model_is_replaced_but_not_a_store_with_a_models_name(toy_model, tmp_path):
     path = tmp_path / "m.safetensors"
-    path.write_bytes(toy_model.read_bytes()[:100])
-    require_replaceable(path)
+    path.write_bytes(toy_model.read_bytes()[:-100])
+    require_writable(path, kind="a model")
     shutil.copy(DATA / "v1/store.h5", path)
-    with pytest.raises(InputError, match="not an fsl-wfrm model"):
-        require_replaceable(path)
+    with pytest.raises(InputError, match="is not a model"):
+        require_writable(path, kind="a model")
 
 
 def test_newer_and_foreign_files_are_refused(toy_model, tiny_backbone, tmp_path):
