@@ -55,11 +55,11 @@ class ETTState(AdapterState):
         self.offsets = nn.Parameter(torch.zeros(depth, 2, width))
         self.prefix = nn.Parameter(initial_prefix.clone())
         self.prefix_mlp = nn.Sequential(
-            _seeded_linear(width, width // 2, generator),
+            seeded_linear(width, width // 2, generator),
             nn.Tanh(),
-            _seeded_linear(width // 2, 2 * depth * width, generator),
+            seeded_linear(width // 2, 2 * depth * width, generator),
         )
-        self.projector = _seeded_linear(width, settings.projector_width, generator)
+        self.projector = seeded_linear(width, settings.projector_width, generator)
         self.register_buffer("initial_prefix", initial_prefix)
         self.register_buffer("centre", torch.zeros(settings.projector_width))
 
@@ -78,7 +78,7 @@ class ETTState(AdapterState):
         return settings.penalty_weight * F.cross_entropy(student, target)
 
 
-def _seeded_linear(inputs: int, outputs: int, generator: torch.Generator) -> nn.Linear:
+def seeded_linear(inputs: int, outputs: int, generator: torch.Generator) -> nn.Linear:
     """PyTorch's default initialisation, drawn on the CPU so that every device starts alike."""
     layer = nn.Linear(inputs, outputs, device="meta").to_empty(device="cpu")
     for parameter in (layer.weight, layer.bias):
