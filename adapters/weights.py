@@ -1,9 +1,12 @@
 """Adapters that tune copies of the backbone's own weights."""
 
+import re
 from dataclasses import dataclass
 
 from fsl_wfrm.adapters.adapter import Edits, Setup
 from fsl_wfrm.backbones.encoder import Encoder
+
+_TOKENS = re.compile(r"cls_token|class_embedding|pos_embed|position_embed")
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,21 @@ class LayerNorms:
 
     def start(self, setup: Setup) -> Edits:
         return Edits({name: setup.weights[name] for name in _norm_weights(setup.encoder)})
+
+
+@dataclass(frozen=True)
+class NormsAndTokens:
+    """What moves in P>M>F's released fine-tuning: the norms, the class token and the positions.
+
+    It optimises every weight, but autocast's cache keeps serving the first step's linear layers.
+    """
+
+    def lacks(self, encoder: Encoder) -> str | None:
+        return LayerNorms().lacks(encoder)
+
+    def start(self, setup: Setup) -> Edits:
+        names = _norm_weights(setup.encoder) + list(filter(_TOKENS.search, setup.weights))
+        return Edits({name: setup.weights[name] for name in names})
 
 
 @dataclass(frozen=True)
