@@ -27,9 +27,10 @@ from fsl_wfrm.cli import (
     predict,
     report,
     score,
+    serve,
     suggest,
 )
-from fsl_wfrm.cli.terminal import show_messages
+from fsl_wfrm.cli.terminal import say, show_messages
 from fsl_wfrm.errors import DivergenceError, InputError
 
 app = typer.Typer(
@@ -53,6 +54,7 @@ for command in (
     embed.embed,
     suggest.suggest,
     export.export,
+    serve.serve,
     dg.dg,
     invert.invert,
     info.info,
@@ -90,7 +92,7 @@ def main(arguments: list[str] | None = None) -> None:
         message = str(error)
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             message += ". What was finished is kept. Free some space, and run the command again."
-        print(f"Error: {message}", file=sys.stderr)
+        say(f"Error: {message}")
         sys.exit(2)
 
 
