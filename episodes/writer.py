@@ -50,14 +50,14 @@ def write_store(
             if len(offsets) - 1 != spec.starts[-1]:
                 raise ValueError(f"Expected {spec.starts[-1]} images, but got {len(offsets) - 1}.")
             header = asdict(spec)
-            if not spec.decoding:  # Version 1 holds the rest, with the same fingerprint.
+            if not spec.decoding:  # Fingerprints from before there was this key must stay valid.
                 del header["decoding"]
             digest.update(json.dumps(header | {"name": ""}, sort_keys=True).encode())
             encoded = np.frombuffer(json.dumps(header).encode(), np.uint8)
             file.create_dataset("spec", data=encoded, fletcher32=True)
             # Fixed-length strings lie inside the checksummed records.
             file.attrs["format"] = np.bytes_(FORMAT)
-            file.attrs["format_version"] = FORMAT_VERSION if spec.decoding else 1
+            file.attrs["format_version"] = FORMAT_VERSION
             file.attrs["fingerprint"] = np.bytes_(digest.hexdigest())
         disk.raise_failure(name)
 
@@ -92,7 +92,7 @@ class _Disk(io.FileIO):
 @contextmanager
 def _disk(path: Path | IO[bytes]) -> Iterator[_Disk]:
     if isinstance(path, Path):
-        with replacing(path, alone=True) as temporary, _Disk(temporary, "r+") as disk:
+        with replacing(path, "a store", alone=True) as temporary, _Disk(temporary, "r+") as disk:
             yield disk
     else:
         with _Disk(path.fileno(), "r+", closefd=False) as disk:

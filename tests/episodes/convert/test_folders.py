@@ -9,7 +9,6 @@ from PIL import Image
 from fsl_wfrm import InputError
 from fsl_wfrm.episodes import Store
 from fsl_wfrm.episodes.convert import convert
-from fsl_wfrm.runtime.atomic import replacing
 from tests.helpers import DATA, encoded, flat_spec, picture, write_classes, write_records
 
 
@@ -107,14 +106,13 @@ def test_a_second_conversion_to_one_output_is_refused_and_the_first_finishes(tmp
     root, out = write_classes(tmp_path / "d", {"a": 1, "b": 1}), tmp_path / "s.h5"
 
     def start_another(_):
-        with pytest.raises(InputError, match=r"Process \d+ is writing"):
+        with pytest.raises(InputError, match="Another process is writing"):
             convert(root, out)
 
     assert len(classes_of(convert(root, out, progress=start_another))) == 2
 
     def write_meanwhile(_):
-        with replacing(out) as temporary:
-            temporary.write_text("theirs")
+        out.write_text("theirs")
 
     with pytest.raises(InputError, match="meanwhile"):
         convert(root, out, overwrite=True, progress=write_meanwhile)
@@ -133,7 +131,6 @@ def test_a_store_keeps_the_stated_range(cli, tmp_path):
     )
     with Store(tmp_path / "s.h5") as store, Store(tmp_path / "dim.h5") as dim:
         assert (np.asarray(store.image(1))[..., 0] == levels).all()
-        assert (store.format_version, dim.format_version) == (5, 1)
         assert store.fingerprint != dim.fingerprint
     with Store(DATA / "v5/ranged.h5") as store:  # The same levels, times 4, in the last of 5 bands.
         assert (np.asarray(store.image(1))[..., 0] == levels).all()
