@@ -72,7 +72,7 @@ class Sampler:
         disjoint: bool = False,
         seed: int = 0,
     ) -> None:
-        require_integer("--seed", seed, 0)
+        require_integer("--seed", seed, 0, math.inf)
         require_choice("protocol", protocol, PROTOCOLS)
         require_choice("image sampling", image_sampling, IMAGE_SAMPLINGS)
         for flag, value, minimum in (("--way", way, 2), ("--shot", shot, 1), ("--query", query, 1)):
@@ -105,7 +105,7 @@ class Sampler:
 
     def episode(self, index: int) -> Episode:
         """Episode `index`, counting from 0."""
-        require_integer("An episode's index", index, 0)
+        require_integer("An episode's index", index, 0, math.inf)
         episode = self._draw(index) if type(self._images) is Uniform else self._replay(index)
         if episode is None:
             raise InputError(f'"{self._spec.name}" has only {self._drawn} disjoint episodes.')

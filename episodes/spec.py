@@ -40,7 +40,7 @@ class DatasetSpec:
     graph: dict[str, dict[str, list[str]]] = field(default_factory=dict)
     """For each split, the children of each inner node of its class hierarchy, as in ImageNet."""
     decoding: dict[str, Any] = field(default_factory=dict)
-    """The range and the bands that were stated for its images, as `Decoding.stated` gives them."""
+    """How its files become pictures, as `Decoding.stored` gives it."""
 
     @cached_property
     def starts(self) -> tuple[int, ...]:

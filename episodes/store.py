@@ -2,7 +2,6 @@
 
 import json
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import IO, Self
 
@@ -15,7 +14,7 @@ from fsl_wfrm.images.decoding import decode
 from fsl_wfrm.images.options import Decoding
 
 FORMAT = "fsl-wfrm-store"
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
@@ -60,8 +59,9 @@ class Store:
         self.spec = DatasetSpec(
             **header | {"classes": classes, "caveats": tuple(header["caveats"])}
         )
-        # Whatever `convert` accepted must open, in whichever release it was converted.
-        self.decoding = replace(Decoding.of(**self.spec.decoding), first_page=True)
+        # An older store keeps the pixels that it has always had.
+        older = {"first_page": True, "always_on_white": True} if self.format_version < 6 else {}
+        self.decoding = Decoding.of(**self.spec.decoding, **older)
         self._images, self._offsets = self._file["images"], self._file["offsets"]
         if len(self._offsets) != len(self) + 1 or self._offsets[-1] != len(self._images):
             raise ValueError("its index does not match its images")

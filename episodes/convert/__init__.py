@@ -44,6 +44,7 @@ def convert(
     skip_unreadable: bool = False,
     pixel_range: str | Sequence[float] | None = None,
     bands: str | int | Sequence[int] | None = None,
+    columns: str | Sequence[str | int] | None = None,
     progress: OnProgress = ignore_progress,
 ) -> Path:
     """Write a store, or a folder of them, and return `out`. docs/data.md lists the sources.
@@ -62,11 +63,14 @@ def convert(
         skip_unreadable: Leave out images that cannot be read, in place of stopping.
         pixel_range: The values of black and white in your own images, such as (0, 1023).
         bands: Which of their bands to use, counted from 1, such as (4, 3, 2).
+        columns: A list's columns of paths and labels, by name or by number from 1.
         progress: Called as images are done.
     """
     source, out, official = Path(source), Path(out), Specs(specs)
     split = None if split is None else split_name(split)
     stated = Decoding.of(pixel_range, bands).stated()
+    if columns is not None and not is_list(source):
+        raise InputError(f"--columns is for a list, and {source} is not one. Leave it out.")
     if dataset is not None:
         require_choice("dataset", dataset, [*LAYOUTS, *BENCHMARKS, "folders"])
 
@@ -105,7 +109,7 @@ def convert(
         )
     if name is not None or (out.suffix and not out.is_dir()):
         datasets = _preferring_meta_dataset(datasets)
-    if dataset in (None, "folders") and (own := _own_dataset(source, out.stem, datasets)):
+    if dataset in (None, "folders") and (own := _own_dataset(source, out.stem, datasets, columns)):
         write(own, out)
     elif len(datasets) == 1 and datasets[0].is_benchmark and not out.is_dir():
         write(datasets[0], out)
@@ -151,10 +155,12 @@ def _read(found: Found, specs: Specs, asked_for: str | None) -> Source:
         ) from error
 
 
-def _own_dataset(source: Path, name: str, standard: list[Found]) -> Found | None:
+def _own_dataset(
+    source: Path, name: str, standard: list[Found], columns: str | Sequence[str | int] | None = None
+) -> Found | None:
     """The source as a user's own images, unless the `standard` datasets in it come first."""
     if is_list(source):
-        return Found(name, str(source), lambda specs: read_listed(source, name))
+        return Found(name, str(source), lambda specs: read_listed(source, name, columns))
     if not standard:
         return Found(name, str(source), lambda specs: read_folders(open_folder(source), name))
     if len(standard) == 1 and standard[0].gives_way:

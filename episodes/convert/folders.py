@@ -1,7 +1,7 @@
 """A user's class folders, alone or inside train, val and test folders, or a list."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fsl_wfrm.episodes.convert.source import Images, Source
@@ -9,8 +9,9 @@ from fsl_wfrm.episodes.spec import ClassSpec, DatasetSpec
 from fsl_wfrm.images.folders import Folder
 from fsl_wfrm.images.labelled import (
     SPLITS,
+    ClassFolders,
     class_folders,
-    listed_classes,
+    read_labelled,
     require_two_classes,
     split_folders,
     unwrap,
@@ -22,7 +23,7 @@ logger = logging.getLogger(__name__)
 def read_folders(root: Folder, name: str, split_of: Callable[[str], str] | None = None) -> Source:
     """All in the test split, unless `split_of` or folders of different classes say otherwise."""
     root = unwrap(root)
-    folders: dict[str, list[Folder]] = {}
+    folders: dict[str, list[ClassFolders]] = {}
     splits = {}
     for split, parent in (split_folders(root) or {"test": root}).items():
         for label, folder in class_folders(parent).items():
@@ -46,7 +47,8 @@ def read_folders(root: Folder, name: str, split_of: Callable[[str], str] | None 
     return Source(DatasetSpec(name, classes), images)
 
 
-def read_listed(path: Path, name: str) -> Source:
-    files = listed_classes(path)
+def read_listed(path: Path, name: str, columns: str | Sequence[str | int] | None) -> Source:
+    files = read_labelled(path, columns=columns).by_class()
+    require_two_classes(path, list(files))
     spec = DatasetSpec(name, tuple(ClassSpec(label, 0) for label in files))
     return Source(spec, lambda entry: Images.of_files(lambda: files[entry.name]))

@@ -16,7 +16,7 @@ from fsl_wfrm.errors import InputError
 from fsl_wfrm.images.decoding import UnreadableImage, decode
 from fsl_wfrm.images.labelled import refuse_empty_classes, report_unreadable
 from fsl_wfrm.images.options import Decoding
-from fsl_wfrm.images.survey import Glance, glance, warn_of_losses
+from fsl_wfrm.images.survey import Glance, glance, on_one_scale, warn_of_losses
 from fsl_wfrm.runtime.parallel import map_ahead
 from fsl_wfrm.runtime.progress import OnProgress, Progress
 
@@ -59,11 +59,10 @@ class Conversion:
     ) -> None:
         name = name or self.source.spec.name
         total, counts = sum(images.count for images in self.images), [0] * len(self.classes)
+        decoding = dict(self.source.spec.decoding)
 
         def encoded() -> Iterator[bytes]:
-            work = partial(
-                _encode_batch, self.source.encode, Decoding.of(**self.source.spec.decoding)
-            )
+            work = partial(_encode_batch, self.source.encode, Decoding.of(**decoding))
             batches = map_ahead(work, self._batches(total), processes=total >= PROCESSES_FROM)
             errors, done, glances = [], 0, Counter[Glance]()
             with closing(batches):
@@ -78,10 +77,15 @@ class Conversion:
                     done += len(results)
                     progress(Progress(f"converting {name}", done, total, f"{done}/{total} images"))
             report_unreadable(errors, skip=skip_unreadable)
+            white, glances = on_one_scale(glances)
+            if white:
+                decoding["integer_white"] = white
             if not self.source.spec.official:
                 warn_of_losses(glances)
 
-        write_store(out, lambda: replace(self._spec(counts), name=name), encoded())
+        write_store(
+            out, lambda: replace(self._spec(counts), name=name, decoding=decoding), encoded()
+        )
 
     def _spec(self, counts: Sequence[int]) -> DatasetSpec:
         spec, pairs = self.source.spec, list(zip(self.classes, counts, strict=True))

@@ -33,6 +33,7 @@ def convert(
     skip_unreadable: options.SkipUnreadable = False,
     pixel_range: options.PixelRange = None,
     bands: options.Bands = None,
+    columns: options.Columns = None,
 ) -> None:
     """Turn a dataset into an HDF5 store."""
     from fsl_wfrm.episodes.convert import convert
@@ -50,5 +51,6 @@ def convert(
             skip_unreadable=skip_unreadable,
             pixel_range=pixel_range,
             bands=bands,
+            columns=columns,
             progress=progress,
         )

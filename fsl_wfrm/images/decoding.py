@@ -5,6 +5,7 @@ import re
 import struct
 from contextlib import suppress
 from functools import cache
+from pathlib import PurePath
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,17 @@ MAX_PIXELS = 120_000_000
 MAX_METADATA_BYTES = 2**26
 SUFFIXES = {".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm", ".pnm", ".ppm"}
 SUFFIXES |= {".avif", ".bmp", ".gif", ".heic", ".heif", ".png", ".tif", ".tiff", ".webp"}
+SUFFIXES |= {".j2k", ".jpf", ".jpx"}
+UNREAD_FORMATS = {".jxl": "JPEG XL", ".dcm": "DICOM", ".dicom": "DICOM", ".exr": "OpenEXR"}
+"""Pictures that must not vanish from a folder, though they cannot be decoded."""
+UNREAD_FORMATS |= {".hdr": "Radiance", ".psd": "Photoshop", ".tga": "TGA", ".pcx": "PCX"}
+UNREAD_FORMATS |= {".svg": "SVG", ".jxr": "JPEG XR", ".qoi": "QOI", ".dds": "DDS"}
+UNREAD_FORMATS |= {".fits": "FITS", ".nii": "NIfTI", ".czi": "CZI", ".nd2": "ND2", ".lif": "LIF"}
+UNREAD_FORMATS |= dict.fromkeys(
+    (".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".pef", ".raf", ".rw2", ".srw"), "camera RAW"
+)
+HEAD_BYTES = 132
+"""Enough for any signature. DICOM's comes last."""
 
 # Pillow knows many more, some of which start other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "PPM", "GIF", "JPEG2000", "AVIF", "HEIF")
@@ -31,6 +43,7 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_NEARLY_WHITE = 224
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1")
 
 
@@ -60,12 +73,14 @@ def decode(
         except MemoryError:  # The file may be sound, so it must not be skipped.
             raise
         except Exception as error:  # Decoders raise many types for a damaged file.
-            raise UnreadableImage(name, _reason(error, data)) from error
+            raise UnreadableImage(name, _reason(error, data, name)) from error
 
 
-def _reason(error: Exception, data: bytes) -> str:
+def _reason(error: Exception, data: bytes, name: str) -> str:
     if isinstance(error, Image.DecompressionBombError | Image.DecompressionBombWarning):
         return f"it has more than {MAX_PIXELS // 10**6} megapixels, so shrink it"
+    if unread := unread_format(data[:HEAD_BYTES], name):
+        return f"{unread} files are not read, so save it as PNG, JPEG or TIFF"
     if not isinstance(error, UnidentifiedImageError):
         return first_line(error)
     if data[4:12] in _HEIC_BRANDS and "HEIF" not in _formats():
@@ -100,16 +115,18 @@ def _from_tiff(data: bytes, decoding: Decoding) -> Image.Image:
         return _from_pillow(data, decoding)
     if tiff.pixels > MAX_PIXELS:
         raise Image.DecompressionBombError
+    if tiff.is_thumbnail and not decoding.first_page:
+        raise ValueError("its first picture is only a thumbnail, so save the full one alone")
     if tiff.is_ordinary():
         with suppress(OSError, ValueError):  # tifffile has more codecs.
             return _from_pillow(data, decoding)
-    return _finished(tiff.samples().picture(decoding), tiff.orientation)
+    return _finished(tiff.samples().picture(decoding), tiff.orientation, decoding)
 
 
 def _from_pillow(data: bytes, decoding: Decoding) -> Image.Image:
     image = _open(data, decoding)
     if samples := unscaled_samples(image, data, decoding):
-        return _finished(samples.picture(decoding), _orientation(image))
+        return _finished(samples.picture(decoding), _orientation(image), decoding)
     return to_rgb(_cropped(image, data) if image.format == "AVIF" else image, decoding)
 
 
@@ -140,12 +157,21 @@ def starts_like_an_image(head: bytes) -> bool:
     )
 
 
+def unread_format(head: bytes, name: str) -> str | None:
+    """The name of a picture's format, by its signature or extension, if it is one that we lack."""
+    if head.startswith((b"\xff\x0a", b"\0\0\0\x0cJXL ")):
+        return "JPEG XL"
+    if head[128:132] == b"DICM":
+        return "DICOM"
+    return UNREAD_FORMATS.get(PurePath(name.removesuffix(".gz")).suffix.lower())
+
+
 def to_rgb(image: Image.Image, decoding: Decoding = AS_SAVED) -> Image.Image:
-    """Apply EXIF rotation, scale deep pixels to 8 bits, and put transparency on white."""
+    """Apply EXIF rotation, scale deep pixels to 8 bits, and put transparency on a plain ground."""
     orientation = _orientation(image)
     if image.mode.startswith(("F", "I")) or decoding.pixel_range or decoding.bands:
         image = pillow_samples(image).picture(decoding)
-    return _finished(image, orientation)
+    return _finished(image, orientation, decoding)
 
 
 def _orientation(image: Image.Image) -> int | None:
@@ -155,17 +181,25 @@ def _orientation(image: Image.Image) -> int | None:
     return None
 
 
-def _finished(image: Image.Image, orientation: int | None) -> Image.Image:
+def _finished(image: Image.Image, orientation: int | None, decoding: Decoding) -> Image.Image:
     kept = {key: value for key, value in image.info.items() if key in ("scale", "remark")}
     if orientation in _UPRIGHT:
         image = image.transpose(_UPRIGHT[orientation])
         image.info = {k: v for k, v in image.info.items() if k == "transparency"}  # Turn it once.
     if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
+        image = _on_ground(image.convert("RGBA"), decoding)
     image = image if image.mode == "RGB" else image.convert("RGB")
     image.info.update(kept)
     return image
+
+
+def _on_ground(image: Image.Image, decoding: Decoding) -> Image.Image:
+    """On white, or on black if it is white ink, which would vanish."""
+    on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    if decoding.always_on_white or np.asarray(on_white).min() < _NEARLY_WHITE:
+        return on_white
+    on_black = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)
+    return on_black if np.asarray(on_black)[..., :3].max() > 255 - _NEARLY_WHITE else on_white
 
 
 def squash(image: Image.Image, size: int) -> NDArray[np.uint8]:

@@ -1,10 +1,14 @@
 """The files in a folder or a zip archive, without what operating systems leave there."""
 
+import io
 import logging
 import os
+import re
+import struct
 import threading
 import unicodedata
 import zipfile
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -14,7 +18,14 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from fsl_wfrm.errors import InputError, first_line
-from fsl_wfrm.images.decoding import SUFFIXES, UnreadableImage, starts_like_an_image
+from fsl_wfrm.images.decoding import (
+    HEAD_BYTES,
+    SUFFIXES,
+    UNREAD_FORMATS,
+    UnreadableImage,
+    starts_like_an_image,
+    unread_format,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +51,10 @@ class File:
     def at(cls, path: Path) -> "File":
         return cls(str(path), lambda: path.open("rb"), lambda: path.stat().st_size)
 
+    @classmethod
+    def in_memory(cls, name: str, content: bytes) -> "File":
+        return cls(name, lambda: io.BytesIO(content), lambda: len(content))
+
     def read(self) -> bytes:
         """An image's bytes."""
         try:
@@ -55,10 +70,11 @@ class File:
 
     def is_image(self) -> bool:
         """Whether it claims to be an image, by its extension or else by its first bytes."""
-        if PurePosixPath(self.name).suffix.lower() in SUFFIXES:
+        if has_image_suffix(self.name):
             return True
         with suppress(Exception), self.open() as stream:
-            return starts_like_an_image(stream.read(16))
+            head = stream.read(HEAD_BYTES)
+            return starts_like_an_image(head) or bool(unread_format(head, self.name))
         return False
 
 
@@ -89,7 +105,16 @@ class Folder(ABC):
         return Path(self.name).absolute().name
 
     def own_images(self) -> Iterator[File]:
-        return (file for _, file in self.files() if file.is_image())
+        """Without those in other formats that have a readable twin, as RAW has beside JPEG."""
+        twins: set[str] | None = None
+        for name, file in self.files():
+            if unread_format(b"", name):
+                if twins is None:
+                    twins = {_stem(other) for other, _ in self.files() if _is_readable(other)}
+                if _stem(name) in twins:
+                    continue
+            if file.is_image():
+                yield file
 
     def images(self) -> Iterator[File]:
         """Every image at any depth."""
@@ -121,6 +146,19 @@ def find_images(path: Path) -> Iterator[File]:
     if path.is_dir() or path.suffix.lower() == ".zip" or not path.exists():
         return open_folder(path).images()
     return iter([File.at(path)])
+
+
+def has_image_suffix(name: str) -> bool:
+    suffix = name[name.rfind(".") :].lower()
+    return suffix in SUFFIXES or suffix in UNREAD_FORMATS
+
+
+def _is_readable(name: str) -> bool:
+    return PurePosixPath(name).suffix.lower() in SUFFIXES
+
+
+def _stem(name: str) -> str:
+    return PurePosixPath(name).stem
 
 
 def is_junk(name: str) -> bool:
@@ -182,7 +220,7 @@ def _is_broken(entry: os.DirEntry[str]) -> bool:
     """A link with an image's name is left to be reported as an unreadable image."""
     if not entry.is_symlink():
         return False
-    return not Path(entry).exists() and Path(entry).suffix.lower() not in SUFFIXES
+    return not Path(entry).exists() and not has_image_suffix(entry.name)
 
 
 class _InArchive(Folder):
@@ -226,12 +264,8 @@ def _list_archive(path: Path, archive: zipfile.ZipFile) -> Folder:
         with lock, archive.open(member) as stream:  # Threads would share one file position.
             yield stream
 
-    for member in members:
-        name = member.filename
-        if not member.flag_bits & _UTF8_FLAG:
-            with suppress(UnicodeError):  # macOS and Linux write UTF-8 without saying so.
-                name = name.encode("cp437").decode()
-        *parents, leaf = composed(name).replace("\\", "/").split("/")
+    for member, parts in zip(members, _paths_in_zip(members), strict=True):
+        *parents, leaf = map(composed, parts)
         parents = [part for part in parents if part not in ("", ".", "..")]
         if any(map(is_junk, parents)):
             continue
@@ -247,6 +281,43 @@ def _list_archive(path: Path, archive: zipfile.ZipFile) -> Folder:
                 partial(int, member.file_size),
             )
     return root
+
+
+def _paths_in_zip(members: list[zipfile.ZipInfo]) -> Iterator[list[str]]:
+    """A name in an unknown code page keeps its bytes, as escapes, so that no two merge."""
+    stated = list(map(_stated_name, members))
+    unstated = [m.filename for m, name in zip(members, stated, strict=True) if name is None]
+    is_utf8 = False
+    with suppress(UnicodeError):  # macOS and Linux write UTF-8 without saying so.
+        is_utf8 = bool("/".join(unstated).encode("cp437").decode())
+    for member, name in zip(members, stated, strict=True):
+        if name or is_utf8:
+            yield re.split(r"[/\\]", name or member.filename.encode("cp437").decode())
+            continue
+        # In Japanese and Chinese, a letter's second byte may be a backslash.
+        raw = member.filename.encode("cp437")
+        parts = raw.split(b"/" if b"/" in raw else b"\\")
+        yield [p.decode("cp437" if _is_western(p) else "ascii", "backslashreplace") for p in parts]
+
+
+def _stated_name(member: zipfile.ZipInfo) -> str | None:
+    if member.flag_bits & _UTF8_FLAG or member.filename.isascii():
+        return member.filename
+    # WinRAR and others add the name in UTF-8, after its length and a checksum of the other one.
+    checksum = struct.pack("<I", zlib.crc32(member.orig_filename.encode("cp437")))
+    if mark := re.search(rb"(?s)up(..)\x01" + re.escape(checksum), member.extra):
+        end = mark.end(1) + int.from_bytes(mark[1], "little")
+        return member.extra[mark.end() : end].decode(errors="backslashreplace")
+    return None
+
+
+def _is_western(name: bytes) -> bool:
+    """Whether each word is plain letters with a few accented ones, in the zip standard's page."""
+    for word in re.findall(rb"[A-Za-z\x80-\xff]+", name):
+        unusual = re.sub(rb"[A-Za-z]", b"", word)
+        if 2 * len(unusual) >= len(word) or re.search(rb"[^\x80-\x9a\xa0-\xa5\xe1]", unusual):
+            return False
+    return True
 
 
 def _twice(folder: str, name: str) -> InputError:

@@ -1,19 +1,25 @@
 """A user's labelled images."""
 
 import logging
+import os
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from fsl_wfrm.errors import InputError, quoted
 from fsl_wfrm.images.decoding import UnreadableImage
 from fsl_wfrm.images.folders import File, Folder, open_folder
-from fsl_wfrm.images.lists import LIST_SUFFIXES, read_list
+from fsl_wfrm.images.lists import read_list
+from fsl_wfrm.images.masks import find_masks
 from fsl_wfrm.images.names import Label as Label
-from fsl_wfrm.images.names import one_spelling
+from fsl_wfrm.images.names import class_key, is_unlabelled, joined_labels, one_spelling, tidy
 
 logger = logging.getLogger(__name__)
+
+LIST_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
 
 SPLITS = ("train", "val", "test")
 
@@ -35,6 +41,30 @@ class Labelled(NamedTuple):
     groups: list[str | None]
     """The group that the user gave each image. One name is one group, whatever the classes."""
 
+    def by_class(self) -> dict[str, list[File]]:
+        classes: dict[str, list[File]] = {}
+        for file, label in zip(self.files, self.labels, strict=True):
+            classes.setdefault(label, []).append(file)
+        return classes
+
+
+@dataclass(frozen=True)
+class ClassFolders:
+    """One class's folder, or several whose names are spellings of it."""
+
+    folders: list[Folder]
+    masks: set[str]
+
+    def grouped(self) -> Iterator[tuple[File, str | None]]:
+        """Each image, and the folder directly inside the class's that holds it, if any."""
+        for folder in self.folders:
+            inner = [(tidy(name), each.images()) for name, each in folder.folders().items()]
+            for group, files in [(None, folder.own_images()), *inner]:
+                yield from ((file, group) for file in files if file.name not in self.masks)
+
+    def images(self) -> Iterator[File]:
+        return (file for file, _ in self.grouped())
+
 
 def read_labelled(
     path: Path,
@@ -53,45 +83,22 @@ def read_labelled(
     if is_list(path):
         if folder_groups:
             raise InputError(f'{path} is a list, so give its groups in a column called "group".')
-        listed = sorted(read_list(path), key=lambda entry: entry[0].name)
-        entries: list[tuple[File, str, str | None]] = [(*entry, None) for entry in listed]
+        entries = sorted(_listed(path, columns, names), key=lambda entry: (entry[1], entry[0].name))
     elif columns is not None:
         raise InputError(f"--columns is for a list, and {path} is not one. Leave it out.")
     else:
-        entries = list(_in_folders(open_folder(path), names, folder_groups))
-    labels = one_spelling([label for _, label, _ in entries], names)
-    order = sorted(range(len(entries)), key=labels.__getitem__)
-    return Labelled([entries[i][0] for i in order], sorted(labels), [entries[i][2] for i in order])
-
-
-def _in_folders(
-    root: Folder, known: Collection[str], folder_groups: bool
-) -> Iterator[tuple[File, str, str | None]]:
-    root = unwrap(root, known)
-    if splits := split_folders(root):
-        raise InputError(
-            f"{root.name} holds the splits {quoted(splits)}, not classes. Give the folder of the "
-            "one to learn from."
-        )
-    for label, folder in class_folders(root).items():
-        yield from ((file, label, None) for file in folder.own_images())
-        for name, inner in folder.folders().items():
-            yield from ((file, label, name if folder_groups else None) for file in inner.images())
+        entries = [
+            (file, label, group if folder_groups else None)
+            for label, folders in _classes(open_folder(path), names, folder_groups).items()
+            for file, group in folders.grouped()
+        ]
+    return Labelled(*map(list, zip(*entries, strict=True)))
 
 
 def read_support(
     path: Path, *, one_class: bool = False, known: Collection[str] = ()
 ) -> dict[str, list[File]]:
-    """The files of each class in class folders, a zip of them, or a list of paths and labels."""
-    if is_list(path):
-        return listed_classes(path, one_class=one_class)
-    root = unwrap(open_folder(path), known)
-    if splits := split_folders(root):
-        raise InputError(
-            f"{root.name} holds the splits {quoted(splits)}, not classes. Give the folder of the "
-            "one to learn from."
-        )
-    classes = {name: list(folder.images()) for name, folder in class_folders(root).items()}
+    classes = read_labelled(path, known=known).by_class()
     if not one_class:
         require_two_classes(path, list(classes))
     return classes
@@ -101,21 +108,89 @@ def is_list(path: Path) -> bool:
     return path.is_file() and path.suffix.lower() in LIST_SUFFIXES
 
 
-def listed_classes(path: Path, *, one_class: bool = False) -> dict[str, list[File]]:
-    members: dict[str, list[File]] = {}
-    for file, label in read_list(path):
-        members.setdefault(label, []).append(file)
-    if not (one_class and members):
-        require_two_classes(path, list(members))
-    return {label: sorted(members[label], key=lambda file: file.name) for label in sorted(members)}
+def _listed(
+    path: Path, columns: str | Sequence[str | int] | None, known: list[str]
+) -> list[tuple[File, str, str | None]]:
+    rows = read_list(path, _column_names(columns))
+    entries = [row for row in rows if not is_unlabelled(row[1], known)]
+    if not entries:
+        raise InputError(f"{path} lists no labelled images. Fill in the labels.")
+    _warn_of_unlabelled(path, Counter(row[1] for row in rows if is_unlabelled(row[1], known)))
+    labels = one_spelling([label for _, label, _ in entries], known)
+
+    images: dict[str, dict[str, tuple[File, str, str | None]]] = {}
+    for (file, _, group), label in zip(entries, labels, strict=True):
+        images.setdefault(os.path.abspath(file.name), {}).setdefault(label, (file, label, group))  # noqa: PTH100
+    joined = joined_labels({*labels, *known}) - {*known}
+    several = {name: own for name, own in images.items() if len(own) > 1 or joined & own.keys()}
+    listing = [f"\n  {name}: {quoted(own)}" for name, own in several.items()]
+    if len(several) > max(1, len(images) / 10):
+        raise InputError(
+            f"{path} gives several labels to {len(several)} of its {len(images)} images, but an "
+            f"image has one class:{''.join(listing[:5])}\nKeep one label for each, or name each "
+            'mixture as a class of its own, such as "cat+dog".'
+        )
+    if several:
+        logger.warning("These images have several labels, used as given:%s", "".join(listing))
+    return [entry for own in images.values() for entry in own.values()]
 
 
-def unwrap(root: Folder, known: Collection[str] = ()) -> Folder:
-    """Step inside the folders that only wrap the class folders, but not into a `known` class."""
+def _column_names(columns: str | Sequence[str | int] | None) -> list[str]:
+    if columns is None:
+        return []
+    parts = columns.split(",") if isinstance(columns, str) else columns
+    names = [str(part).strip() for part in parts] if isinstance(parts, Iterable) else []
+    if not len(names) == len(set(names)) == 2 or not all(name.strip("0") for name in names):
+        raise InputError(
+            "--columns takes the column of the paths and that of the labels, by name or by number "
+            f"from 1, such as file,species or 2,3: not {columns!r}."
+        )
+    return names
+
+
+def _classes(root: Folder, known: list[str], folder_groups: bool) -> dict[str, "ClassFolders"]:
+    root = _unwrap_for_model(root, known, folder_groups) if known else unwrap(root)
+    if splits := split_folders(root):
+        raise InputError(
+            f"{root.name} holds the splits {quoted(splits)}, not classes. Give the folder of the "
+            "one to learn from."
+        )
+    return class_folders(root, known)
+
+
+def _unwrap_for_model(root: Folder, known: list[str], folder_groups: bool) -> Folder:
+    """One class is enough for a model that has others, so a lone folder may be a class."""
+    keys = set(map(class_key, known))
     while len(folders := root.folders()) == 1:
         ((name, inner),) = folders.items()
-        below = inner.folders()
-        if not below or (name in known and below.keys().isdisjoint(known)):
+        if not (below := inner.folders()):
+            break
+        is_deeper = any(folder.folders() for folder in below.values())
+        has_known = not keys.isdisjoint(map(class_key, below))
+        # A zip usually wraps its classes in a folder of its own name.
+        if not has_known and (class_key(name) in keys or name != Path(root.own_name).stem):
+            if (
+                class_key(name) in keys
+                or any(inner.own_images())
+                or (folder_groups and not is_deeper)
+            ):
+                break
+            if not is_deeper:
+                raise InputError(
+                    f'In {root.name}, the new class could be "{name}", or the new classes could be '
+                    f'{quoted(below)}. For "{name}", add --groups folders or move its images up '
+                    f"into it. For the others, give the folder {inner.name}."
+                )
+        warn_of_loose_images(root)
+        root = inner
+    return root
+
+
+def unwrap(root: Folder) -> Folder:
+    """Step inside the folders that only wrap the class folders."""
+    while len(folders := root.folders()) == 1:
+        (inner,) = folders.values()
+        if not inner.folders():
             break
         warn_of_loose_images(root)
         root = inner
@@ -141,18 +216,27 @@ def split_folders(root: Folder) -> dict[str, Folder]:
     return {split: splits[split] for split in SPLITS if split in splits}
 
 
-def class_folders(root: Folder) -> dict[str, Folder]:
+def class_folders(root: Folder, known: Collection[str] = ()) -> dict[str, ClassFolders]:
     """Each subfolder is a class, and holds its images at any depth."""
     if broken := root.broken_links():
         raise InputError(
             f"These links in {root.name} lead nowhere, and may be classes: {quoted(broken)}. "
             "Restore or remove them."
         )
-    classes = root.folders()
+    everything = root.folders()
+    classes = {name: f for name, f in everything.items() if not is_unlabelled(tidy(name), known)}
+    unlabelled = everything.keys() - classes.keys()
+    _warn_of_unlabelled(root.name, Counter(n for n in unlabelled for _ in everything[n].images()))
     if not classes:
         raise InputError(
             f"{root.name} has no class folders. Put each class's images in a folder, and unpack "
             "any archives."
+        )
+    if garbled := [name for name in classes if re.search(r"\\x[89a-f][0-9a-f]", name)]:
+        raise InputError(
+            f"The class names in {root.name}, such as {quoted(garbled[:1])}, are in an unknown "
+            "encoding, probably a Windows code page. Unpack the zip where it was made and give the "
+            "folder, zip it again with UTF-8 names, or rename the folders."
         )
     _check_for_splits(root, classes)
     if empty := [name for name, folder in classes.items() if not any(folder.images())]:
@@ -169,7 +253,33 @@ def class_folders(root: Folder) -> dict[str, Folder]:
             quoted(sorted(shared)[:5]),
         )
     warn_of_loose_images(root)
-    return classes
+    masks = {file.name for folder in classes.values() for file in find_masks(folder)}
+    if masks:
+        logger.warning(
+            "Leaving out %d mask(s) of other images, such as %s.", len(masks), min(masks)
+        )
+    labels = one_spelling([_as_known(name, known) for name in classes], known)
+    merged = {label: ClassFolders([], masks) for label in sorted(labels)}
+    for label, folder in zip(labels, classes.values(), strict=True):
+        merged[label].folders.append(folder)
+    return merged
+
+
+def _as_known(name: str, known: Collection[str]) -> str:
+    """--sort-into writes _ for what a folder's name cannot hold."""
+    pattern = re.escape(name).replace("_", r'(?:[_\x00-\x1f<>:"/\\|?*]|^\.|[. ]$)')
+    matches = [label for label in known if re.fullmatch(pattern, label)]
+    return matches[0] if len(matches) == 1 else tidy(name)
+
+
+def _warn_of_unlabelled(source: object, counts: Counter[str]) -> None:
+    if counts:
+        logger.warning(
+            "Leaving out %d unlabelled image(s) of %s, marked %s. If that is a class, rename it.",
+            counts.total(),
+            source,
+            quoted(sorted(counts)),
+        )
 
 
 def warn_of_loose_images(root: Folder) -> None:
@@ -183,6 +293,13 @@ def warn_of_loose_images(root: Folder) -> None:
 
 def _check_for_splits(root: Folder, classes: dict[str, Folder]) -> None:
     """Splits under other names than the usual ones, or without labels, would pass for classes."""
+    if all(
+        re.fullmatch(r"(?i)images[_ -]?\d+", name) and f.folders() for name, f in classes.items()
+    ):
+        raise InputError(
+            f"{root.name} holds the parts of a download, such as {min(classes)}, not classes. Put "
+            "the table of labels beside them, or give a list of paths and labels."
+        )
     splits = [name for name in classes if _SPLIT_LIKE.fullmatch(name)]
     nested = [name for name in splits if classes[name].folders()]
     if nested and len(splits) == len(classes) > 1:
@@ -193,7 +310,8 @@ def _check_for_splits(root: Folder, classes: dict[str, Folder]) -> None:
     if nested or len(splits) > 1:
         logger.warning(
             "In %s, %s count among the classes. If they are splits, give the folder of one.",
-            *(root.name, quoted(splits)),
+            root.name,
+            quoted(splits),
         )
 
 

@@ -1,215 +1,158 @@
-"""A CSV or TSV of paths and labels, as people and spreadsheets write them.
+"""A user's list of paths and labels, read by the rule that docs/images.md states."""
 
-Every row becomes an entry, stops the reading with an error, or is quoted in a warning.
-"""
-
-import csv
-import io
-import logging
 import os
+import re
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
-from itertools import islice, takewhile
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from fsl_wfrm.errors import InputError
-from fsl_wfrm.images.folders import File, composed
-from fsl_wfrm.images.locating import Locator, has_image_suffix
+from fsl_wfrm.images.folders import File, has_image_suffix
+from fsl_wfrm.images.locating import Locator
+from fsl_wfrm.images.names import tidy
+from fsl_wfrm.images.tables import SEPARATORS, Row, first_rows, read_text, split_rows, warn_of_rows
 
-logger = logging.getLogger(__name__)
-
-LIST_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
-
-_PATH_NAMES = (
-    *("path", "filepath", "imagepath", "file", "filename", "image", "img", "imagename"),
-    *("imageid", "id"),
-)
-_LABEL_NAMES = ("label", "labels", "class", "classname", "category", "target")
-DELIMITERS = "\t;,|"
-_SAMPLE_ROWS = 200
+_PATHS = ("path", "filepath", "imagepath", "file", "filename", "image", "img", "imagename", "photo")
+_LABELS = ("label", "labels", "class", "classname", "category", "target", "choice")
+_INDEXES = ("", "Unnamed: 0", "index", "#")
+_NAMELESS = {0: "0", 1: "1"}  # The header that pandas gives to columns without names.
+_ONES, _ZEROS = {"1", "1.0", "True", "TRUE"}, {"", "0", "0.0", "False", "FALSE"}
+_PATH_THEN_SPACE = re.compile(r'(?m)^ *([^"\r\n]+?\.[A-Za-z]\w{1,3}) +([^"\r\n]*)(?=\r?$)')
 
 
-class Line(NamedTuple):
-    """A row of the list, which quotes may stretch over several lines."""
+def read_list(path: Path, columns: Sequence[str] = ()) -> list[tuple[File, str, str | None]]:
+    """Each listed file, its label, which may be empty, and its group."""
+    rows, locator = _rows(path)
+    header = _header(rows, locator, [name for name in columns if not name.isdecimal()])
+    body = [row for row in rows if row.line > header.line]
+    where, *labels = [_column(header, name) for name in columns] or _columns(header, body, locator)
 
-    first: int
-    last: int
-    cells: tuple[str, ...]
+    is_named, groups = labels == header.headed(*_LABELS), header.headed("group")
+    start = next((row.line for row in body if locator.names_image(row.cell(where))), 0)
+    used = {row.cell(labels[0]) for row in body if row.line >= start and len(row.cells) > 1}
+    entries, left_out = dict[tuple[str, str], tuple[File, str, str | None]](), []
+    for row in rows:
+        cell, names = row.cell(where), [row.cell(labels[0])]
+        if row.cell(0).startswith("#") and where and row is not header and locator.find(cell):
+            raise row.fault("could be a comment or a label with #. Remove it, or put paths first")
+        # Above the first image, a row that shares a label is a faulty entry, and no title.
+        is_title = row.line < start and not (row.line > header.line and {*names} - {""} & used)
+        is_note = (row.cell(0)[:1] == "#" or row.cells == header.cells) and not locator.find(cell)
+        if row is header or is_note or (is_title and not has_image_suffix(cell)):
+            left_out.append(row)
+            continue
+        if len(labels) > 1:
+            names = [header.cell(column) for column in labels if row.cell(column) in _ONES] or [""]
+        elif is_named:
+            row.require_within(header)
+        if not cell or len(names[0].splitlines()) > 1:
+            raise row.fault("has no path, or a label of several lines. Check it and its quotes")
+        file, group = locator.only(row, cell), "".join(map(row.cell, groups))
+        for name in map(tidy, names):
+            if (key := (os.path.normpath(file.absolute()), name)) in entries:
+                left_out.append(row)
+            entries.setdefault(key, (File.at(file), name, tidy(group) or None))
+    warn_of_rows([row for row in left_out if row != header or not row.headed(*_PATHS, *_LABELS)])
+    warn_of_rows([r for r in rows if "\n" in "".join(r.cells.values())], "has a quote that runs on")
+    return list(entries.values())
 
-    def cell(self, column: int) -> str:
-        return self.cells[column] if column < len(self.cells) else ""
 
-    @property
-    def is_wide(self) -> bool:
-        return sum(map(bool, self.cells)) > 1
-
-
-def read_list(path: Path) -> list[tuple[File, str]]:
-    """Each listed file and its label. Relative paths start from the list's own folder."""
-    text = list_text(path.read_bytes(), str(path))
-    samples = {delimiter: first_rows(path, text, delimiter) for delimiter in DELIMITERS}
-    locator = Locator.for_list(path, [[row.cells for row in rows] for rows in samples.values()])
-    choices = [
-        (_evidence(rows, column, locator), delimiter, column)
-        for delimiter, rows in samples.items()
-        for column in range(max((len(row.cells) for row in rows), default=0))
-    ]
-    evidence, delimiter, where = max(choices, key=lambda c: c[0], default=((0, 0), "", 0))
-    if not any(evidence[:2]):
+def _rows(path: Path) -> tuple[list[Row], Locator]:
+    """Split at the separator that sets the most images apart."""
+    text = read_text(File.at(path))
+    # Between spaces, a path runs to its extension. The rest is one label if the rows are uneven.
+    is_even = len({len(rest.split()) for _, rest in _PATH_THEN_SPACE.findall(text)}) == 1
+    texts = dict.fromkeys(SEPARATORS, text)
+    texts[" "] = _PATH_THEN_SPACE.sub(r'"\1" \2' if is_even else r'"\1" "\2"', text)
+    tops = {s: first_rows(split_rows(str(path), texts[s], s)) for s in texts}
+    cells = {s: {cell for row in tops[s] for cell in row.cells.values()} for s in texts}
+    locator = Locator.for_list(path, set().union(*cells.values()))
+    separator = max(texts, key=lambda s: locator.count(cells[s]))
+    if locator.count(cells[separator]) == (0, 0):
         raise InputError(
             f"{path} lists no labelled images that can be found. Each row needs an image's path, "
             "from the list's folder, and its label, separated by a comma, a semicolon or a tab."
         )
-    notes: list[tuple[int, str]] = []
-    entries = _entries(path, list(split_rows(path, text, delimiter)), where, locator, notes)
-    if notes:
-        listing = "".join(f"\n  Line {line} {note}" for line, note in sorted(notes))
-        logger.warning("Check these rows of %s:%s", path, listing)
-    spellings: dict[str, str] = {}
-    for name in dict.fromkeys(name for _, name in entries):
-        if (other := spellings.setdefault(name.casefold(), name)) != name:
-            logger.warning('"%s" and "%s" count as two classes.', other, name)
-    return entries
+    return list(split_rows(str(path), texts[separator], separator)), locator
 
 
-def list_text(data: bytes, name: str) -> str:
-    from bs4 import UnicodeDammit
-
-    # A byte-order mark decides, and then the first of these that fits. The second is Excel's.
-    read = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
-    if not (encoding := read.original_encoding or "utf-8").startswith("utf"):
-        logger.warning("%s is not UTF-8, so it is read as %s. Check the classes.", name, encoding)
-    return read.unicode_markup or ""
-
-
-def _evidence(rows: list[Line], column: int, locator: Locator) -> tuple[int, ...]:
-    """How much a column looks like the paths, the weightiest sign first."""
-    # An id without an extension can make a row of the class "target" look like a header.
-    top = takewhile(lambda row: not any(map(locator.find, row.cells)), rows)
-    header = next(filter(_is_header, top), None)
-    cells = [row.cell(column) for row in rows if row.is_wide]
-    found = len({cell for cell in cells if locator.find(cell)})
-    suffixes = sum(map(has_image_suffix, cells))
-    if column in _named(header, _LABEL_NAMES) and not suffixes:
-        return (0, 0)  # Labels such as 0 and 1 may be ids too.
-    return found > 0, suffixes, column in _named(header, _PATH_NAMES), found
-
-
-def _entries(
-    path: Path, rows: list[Line], where: int, locator: Locator, notes: list[tuple[int, str]]
-) -> list[tuple[File, str]]:
-    def is_image(cell: str) -> bool:
-        return has_image_suffix(cell) or bool(locator.find(cell))
-
-    def leave_out(row: Line, why: str) -> None:
-        notes.append((row.first, f"is left out as {why}: {', '.join(filter(None, row.cells))}"))
-
-    start = next(i for i, row in enumerate(rows) if is_image(row.cell(where)))
-    above = [row for row in rows[:start] if row.is_wide]
-    headers = [row for row in reversed(above) if _is_header(row)]
-    certain = next((row for row in headers if where in _named(row, _PATH_NAMES)), None)
-    header = certain or next(iter(headers), None)
-    label = _label_column(path, header, rows[start:], where)
-    width = max((len(row.cells) for row in ([header] if header else above)), default=None)
-    top = certain.first if certain else 0
-    headings = {row.cells for row in above}  # Lists that were joined repeat theirs.
-    uses = Counter(cells[label] for cells in {row.cells for row in rows} if len(cells) > label)
-
-    entries, seen = [], dict[str, dict[str, int]]()
-    for position, row in enumerate(rows):
-        cell, name = row.cell(where), row.cell(label)
-        if row.last > row.first:
-            notes.append((row.first, f"runs on to line {row.last}, because of its quotes"))
-        if row is certain:
-            continue
-        if row.cells[0].startswith("#") and not locator.find(cell):
-            leave_out(row, "a comment")
-        elif row.cells[0].startswith("#") and where:
-            problem = "could be a comment or a label with #. Remove it, or put paths first"
-            raise _error(path, row.first, problem)
-        # A row above the first image is a faulty entry if others have its label.
-        elif (position < start or row.cells in headings) and (
-            _is_header(row) or row.first < top or not (row.is_wide and name and uses[name] > 1)
-        ):
-            leave_out(row, "a heading, since it names no image")
-        else:
-            _require_whole(path, row, where, label, width)
-            name = " ".join(composed(name).split())  # Spaces of every kind look alike.
-            file, *rivals = locator.find(cell) or [locator.expected(cell)]
-            if rivals:
-                problem = f"could be {file.name} or {rivals[0].name}. Add the extension"
-                raise _error(path, row.first, problem)
-            lines = seen.setdefault(os.path.normpath(file.absolute()), {})
-            if name in lines:
-                leave_out(row, f"a repeat of line {lines[name]}")
-                continue
-            if lines:
-                notes.append((row.first, f"gives {cell} a further label, and both are used"))
-            lines[name] = row.first
-            entries.append((File.at(file), name))
-    return entries
+def _header(rows: list[Row], locator: Locator, named: list[str]) -> Row:
+    """The row that names the columns, or else the last above the images that heads them all."""
+    wanted = [[name] for name in named] or [[*_PATHS, "imageid", "id"], [*_LABELS]]
+    for row in rows[:1000]:
+        has_image = any(map(has_image_suffix, row.cells.values()))
+        is_pandas = row.cell(0) in _INDEXES and (row.cell(1), row.cell(2)) == ("0", "1")
+        if (is_pandas and not named) or (not has_image and all(row.headed(*n) for n in wanted)):
+            return row
+    rows = first_rows(iter(rows))
+    paths = locator.fullest(rows, {column for row in rows for column in row.cells})
+    first, *later = [row for row in rows if any(locator.names_image(row.cell(c)) for c in paths)]
+    below = Counter(item for row in later for item in row.cells.items())
+    is_shared = any(below[item] for item in first.cells.items() if item[0] not in paths)
+    is_odd = not is_shared and all(max(below[i] for i in r.cells.items()) > 1 for r in later)
+    is_odd |= first.cells == _NAMELESS and not _counts([r.cell(0) for r in [first, *later[:5]]])
+    if is_odd and later and not any(map(has_image_suffix, first.cells.values())):
+        raise first.fault("could be a heading or an entry. Remove it, or add a header row")
+    for row in reversed(rows[: rows.index(first)]):
+        is_words = not any(below[c, cell] or cell[0].isdigit() for c, cell in row.cells.items())
+        is_heading = is_words or row.headed(*_PATHS, *_LABELS) or row.cells == _NAMELESS
+        if is_heading and first.cells.keys() <= {0, *row.cells}:
+            return row
+    return Row(0, {}, 0, first.source)
 
 
-def _require_whole(path: Path, row: Line, where: int, label: int, width: int | None) -> None:
-    if width is not None and any(row.cells[width:]):
-        raise _error(path, row.first, "has more cells than the header. Put quotes around names")
-    for column, what in ((where, "path"), (label, "label")):
-        if not row.cell(column):
-            raise _error(path, row.first, f"has no {what}. Fill it in, or remove the row")
-    if {"\n", "\r"} & set(row.cell(label)):
-        raise _error(path, row.first, "starts a label of several lines. Check its quotes")
+def _column(header: Row, name: str) -> int:
+    found = [int(name) - 1] if name.isdecimal() else header.headed(name)
+    if len(found) != 1:
+        raise InputError(f'{header.source} has {len(found)} columns "{name}". Check --columns.')
+    return found[0]
 
 
-def _label_column(path: Path, header: Line | None, rows: list[Line], where: int) -> int:
-    rows = [row for row in rows if not row.cells[0].startswith("#")] or rows
-    used = {column for row in rows for column, cell in enumerate(row.cells) if cell}
-    columns = list(set(_named(header, _LABEL_NAMES)) - {where} or used - {where})
-    if len(columns) != 1:
+def _columns(header: Row, body: list[Row], locator: Locator) -> list[int]:
+    """That of the paths, and then that of the labels, or one for each class."""
+    body = [row for row in body if any(map(locator.names_image, row.cells.values()))]
+    body = [row for row in body if not row.is_comment()]
+    used = sorted({column for row in body for column in row.cells} - {*header.headed("group")})
+    cells, named = {c: [row.cell(c) for row in body] for c in used}, header.headed(*_LABELS)
+    numbers = [c for c in used if "".join(cells[c]).isdecimal() and len({*cells[c]}) == len(body)]
+    index = [c for c in numbers if header.cell(c) in _INDEXES and (header.line or c == 0)]
+    paths = _preferring(
+        [column for column in used if any(map(locator.names_image, cells[column][:200]))],
+        lambda c: c not in index or not header.line,
+        lambda c: any(map(locator.find, cells[c][:200])),
+        lambda c: c in header.headed(*_PATHS),
+    )
+    paths = _preferring(
+        locator.fullest(body[:200], paths),
+        lambda c: has_image_suffix(cells[c][0]),
+        lambda c: c not in named,
+        lambda c: c in header.headed("imageid") or not cells[c][0].isdecimal(),
+        lambda c: c > 0 and c in numbers and index == [0] and len(used) > 2 and _counts(cells[0]),
+    )
+    others = _preferring([c for c in used if [c] != paths], lambda c: c not in index)
+    labels = _preferring(others, lambda c: c in named)
+    bits = [c for c in others if header.cell(c) and {*cells[c]} <= _ONES | _ZEROS]
+    one_hot = sum(sum(row.cell(c) in _ONES for c in bits) == 1 for row in body)
+    if len(bits) > 1 and len(paths) == 1 and bits == others and (one_hot == len(body) or not named):
+        return paths + bits
+    if {*labels} < {*bits} and one_hot > 0.75 * len(body):  # A class may be called "target".
+        labels = bits
+    readings = [[where, label] for where in paths for label in labels if where != label]
+    if len(readings) != 1:
+        shown = [f"--columns {p + 1},{c + 1} ({cells[p][0]}: {cells[c][0]})" for p, c in readings]
         raise InputError(
-            f"{path} has {len(columns)} columns that could be the label. Add a header row that "
-            'calls one of them "label", and put quotes around names with commas.'
+            f"{header.source} can be read in {len(shown)} ways: {'; '.join(shown[:6])}. Choose "
+            'one, or head the columns "path" and "label". Put quotes around names with commas.'
         )
-    return columns[0]
+    return readings[0]
 
 
-def _named(header: Line | None, names: tuple[str, ...]) -> list[int]:
-    """The columns with the first of `names` that the header uses."""
-    cells = list(map(plain, header.cells if header else ()))
-    name = next((name for name in names if name in cells), None)
-    return [column for column, cell in enumerate(cells) if cell == name]
+def _counts(cells: list[str]) -> bool:
+    return any(cells == [str(start + i) for i in range(len(cells))] for start in (0, 1))
 
 
-def plain(heading: str) -> str:
-    return "".join(filter(str.isalnum, heading.casefold()))
-
-
-def _is_header(row: Line) -> bool:
-    is_named = bool(_named(row, _PATH_NAMES + _LABEL_NAMES))
-    return row.is_wide and is_named and not any(map(has_image_suffix, row.cells))
-
-
-def first_rows(path: Path, text: str, delimiter: str) -> list[Line]:
-    rows: list[Line] = []
-    with suppress(InputError):  # It may only be the wrong delimiter.
-        wide = (row for row in split_rows(path, text, delimiter) if row.is_wide)
-        rows.extend(islice((row for row in wide if row.cells[0][:2] != "# "), _SAMPLE_ROWS))
-    return rows
-
-
-def split_rows(path: Path, text: str, delimiter: str) -> Iterator[Line]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    first = 1
-    try:
-        for cells in reader:
-            stripped = tuple(cell.strip().strip("\ufeff\u200b\x1a\0") for cell in cells)
-            if any(stripped):
-                yield Line(first, reader.line_num, stripped)
-            first = reader.line_num + 1
-    except csv.Error as error:
-        raise _error(path, first, f"cannot be read ({error}). Check its quotes") from error
-
-
-def _error(path: Path, line: int, problem: str) -> InputError:
-    return InputError(f"Line {line} of {path} {problem}.")
+def _preferring(columns: list[int], *tests: Callable[[int], bool]) -> list[int]:
+    """Each test in turn narrows the columns, unless none passes it."""
+    for test in tests:
+        columns = list(filter(test, columns)) or columns
+    return columns

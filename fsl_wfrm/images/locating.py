@@ -3,81 +3,85 @@
 import logging
 import os
 import re
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
+from unicodedata import normalize
+from urllib.parse import unquote
 
 from fsl_wfrm.errors import InputError
-from fsl_wfrm.images.decoding import SUFFIXES
-from fsl_wfrm.images.folders import File, composed, is_junk
+from fsl_wfrm.images.folders import File, composed, has_image_suffix, is_junk
+from fsl_wfrm.images.tables import Row
 
 logger = logging.getLogger(__name__)
 
+# Label Studio's paths are its server's. Its uploads have unique names.
+_SERVED = re.compile(r"/data/(upload/\d+/.+)|/data/local-files/\?d=(.+)")
 
-def has_image_suffix(name: str) -> bool:
-    return "." in name and f".{name.rpartition('.')[2].lower()}" in SUFFIXES
 
-
-@dataclass
 class Locator:
-    folder: Path
-    _stems: dict[Path, dict[str, list[Path]]] = field(default_factory=dict)
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.find, self._stems = folder, cache(self._find), cache(_by_stem)
 
     @classmethod
-    def for_list(cls, path: Path, readings: Sequence[Sequence[Sequence[str]]]) -> "Locator":
-        """The list's own folder, or else one just below it, as Kaggle lays its data out.
-
-        `readings` are its first rows, split by each delimiter that it may have.
-        """
-        cells = {cell for rows in readings for row in rows for cell in row}
+    def for_list(cls, path: Path, cells: Collection[str]) -> "Locator":
+        """The list's own folder, or else one just below it, as Kaggle lays its data out."""
         own = cls(path.parent)
         if any(map(own.find, cells)):
             return own
         folders = sorted(p for p in path.parent.iterdir() if not is_junk(p.name) and p.is_dir())
-        below = [locator for locator in map(cls, folders) if any(map(locator.find, cells))]
+        found = [folder for folder in folders if any(map(cls(folder).find, cells))]
         # train.csv goes with train_images, though test_images may have files of the same names.
-        named = [
-            locator
-            for locator in below
-            if re.split(r"[\W_]+", locator.folder.name.lower())[0] in path.stem.lower()
-        ]
-        if len(candidates := named or below) > 1:
+        named = [f for f in found if re.split(r"[\W_]", f.name.lower())[0] in path.stem.lower()]
+        if len(found := named or found) > 1:
             raise InputError(
-                f"The images of {path} could be in {candidates[0].folder} or in "
-                f"{candidates[1].folder}. Put the folder in each row, or move the list into it."
+                f"The images of {path} could be in {found[0]} or in {found[1]}. Put the folder in "
+                "each row, or move the list into it."
             )
-        if not candidates:
-            return own
-        logger.warning("The images of %s are taken from %s.", path, candidates[0].folder)
-        return candidates[0]
+        if found:
+            logger.warning("The images of %s are taken from %s.", path, found[0])
+        return cls(found[0]) if found else own
 
-    def expected(self, cell: str) -> Path:
+    def names_image(self, cell: str) -> bool:
+        return has_image_suffix(cell) or bool(self.find(cell))
+
+    def count(self, cells: Collection[str]) -> tuple[int, int]:
+        """How many name an image, and how many of those exist."""
+        return sum(map(self.names_image, cells)), sum(bool(self.find(cell)) for cell in cells)
+
+    def fullest(self, rows: list[Row], columns: Collection[int]) -> list[int]:
+        """The columns that name over half as many different images as any does."""
+        counts = {c: self.count({row.cell(c) for row in rows})[0] for c in columns}
+        return [column for column in columns if 2 * counts[column] > max(counts.values())]
+
+    def only(self, row: Row, cell: str) -> Path:
+        """The image, or where it should have been."""
+        file, *rivals = self.find(cell) or [self._expected(cell)]
+        if rivals:
+            raise row.fault(f"could be {file.name} or {rivals[0].name}. Add the extension")
+        return file
+
+    def _expected(self, cell: str) -> Path:
         name = os.fsdecode(cell.replace("\\", "/").encode())
         return Path.home() / name[2:] if name.startswith("~/") else self.folder / name
 
-    def find(self, cell: str) -> list[Path]:
+    def _find(self, cell: str) -> list[Path]:
         """The image of that name, or else those that only add an extension to it."""
-        if not cell:
-            return []
-        path = self.expected(cell)
-        if has_image_suffix(cell) and os.path.isfile(path):  # noqa: PTH113
-            return [path]
-        forms = (unicodedata.normalize("NFC", cell), unicodedata.normalize("NFD", cell))
-        paths = dict.fromkeys([path, self.folder / cell, *map(self.expected, forms)])
-        for exact in paths:
-            # Path.is_file raises for over-long names.
-            if os.path.isfile(exact) and File.at(exact).is_image():  # noqa: PTH113
-                return [exact]
-        found = (self._by_stem(other.parent).get(composed(path.name)) for other in paths)
-        return next(filter(None, found), [])
+        forms = [*dict.fromkeys([cell, normalize("NFC", cell), normalize("NFD", cell)])]
+        if served := _SERVED.fullmatch(unquote(cell)):
+            forms += [served[2]] if served[2] else [served[1], Path(served[1]).name]
+        paths = [*map(self._expected, forms), self.folder / cell] if cell else []
+        for path in paths:  # Path.is_file would raise for over-long names.
+            if os.path.isfile(path) and File.at(path).is_image():  # noqa: PTH113
+                return [path]
+        return next(filter(None, (self._stems(p.parent).get(composed(p.name)) for p in paths)), [])
 
-    def _by_stem(self, folder: Path) -> dict[str, list[Path]]:
-        if folder not in self._stems:
-            stems = self._stems[folder] = {}
-            with suppress(OSError, ValueError):
-                for file in sorted(folder.iterdir()):
-                    if has_image_suffix(file.name):
-                        stems.setdefault(composed(file.stem), []).append(file)
-        return self._stems[folder]
+
+def _by_stem(folder: Path) -> dict[str, list[Path]]:
+    stems: dict[str, list[Path]] = {}
+    with suppress(OSError, ValueError):
+        for file in sorted(folder.iterdir()):
+            if has_image_suffix(file.name):
+                stems.setdefault(composed(file.stem), []).append(file)
+    return stems

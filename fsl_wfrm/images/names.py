@@ -18,10 +18,11 @@ NONE_OF_THESE = "none of these"
 
 # As R, pandas, SQL and spreadsheets write a missing value. "None" and "Na" may well be classes.
 _MISSING = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "nan", "NaN", "NULL", "null", r"\N", "(none)"}
+_UNLABELLED = re.compile(rf"(?i)unlabell?ed|{NONE_OF_THESE}")
 
 
 def is_unlabelled(label: str, known: Iterable[Label] = ()) -> bool:
-    return (label in _MISSING or label == NONE_OF_THESE) and label not in known
+    return bool(label in _MISSING or _UNLABELLED.fullmatch(label)) and label not in known
 
 
 def tidy(name: str) -> str:
@@ -53,3 +54,17 @@ def one_spelling(labels: Sequence[L], known: Iterable[L] = ()) -> list[L]:
         if len(names) > 1 and any(name not in known for name in names):
             logger.warning("%s count as separate classes. If they are one, rename.", quoted(names))
     return [spelled[label] for label in labels]
+
+
+def joined_labels(labels: Iterable[str]) -> set[str]:
+    """Those that only string other labels together, such as "cat;dog" beside "cat" and "dog"."""
+    # Label Studio writes {"choices": ["cat", "dog"]}.
+    parts = {
+        label: {part.strip() for part in re.split(r"""^{"choices":|[][}'";,|]""", label)} - {""}
+        for label in labels
+    }
+    alone = {name for names in parts.values() if len(names) == 1 for name in names}
+    parts = {
+        label: names if len(names) > 1 else set(label.split()) for label, names in parts.items()
+    }
+    return {label for label, names in parts.items() if len(names) > 1 and names <= alone}

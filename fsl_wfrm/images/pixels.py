@@ -1,8 +1,9 @@
 """Images in any of the forms that the Python interface accepts, as arrays of one size."""
 
+import io
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +25,7 @@ from fsl_wfrm.runtime.parallel import map_ahead
 Pixels = NDArray[np.uint8]
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_Bytes = bytes | bytearray | memoryview
 _ROUNDING = 1e-3
 
 
@@ -45,19 +47,48 @@ def as_images(images: Any) -> Iterable[Any]:
     ):
         if images.ndim > 1 and images.shape[1:] != (1,):
             raise InputError(f"Give one column of images, not shape {list(images.shape)}.")
-        return np.asarray(images).ravel()
+        images = list(np.asarray(images).ravel())
     if getattr(images, "ndim", 0) == 2:
         raise InputError(
             f"An array of shape {list(images.shape)} is not a batch of images. Give "
             "[count, height, width] or [count, height, width, 3], or put one image in a list."
         )
-    alone = isinstance(images, str | os.PathLike | Image.Image) or (
-        getattr(images, "ndim", 0) == 3
-        and (images.shape[2] in _MODES or (_is_tensor(images) and images.shape[0] == 3))
+    alone = (
+        isinstance(images, str | os.PathLike | Image.Image | File | _Bytes)
+        or _is_stream(images)
+        or (
+            getattr(images, "ndim", 0) == 3
+            and (images.shape[2] in _MODES or (_is_tensor(images) and images.shape[0] == 3))
+        )
     )
     if not alone and not isinstance(images, Iterable):
         raise InputError(f"Give paths, PIL images or uint8 arrays, not {type(images).__name__}.")
-    return [images] if alone else images
+    if not (alone or isinstance(images, Sequence) or hasattr(images, "ndim")):
+        return map(snapshot, images)
+    if hasattr(images, "ndim") and not alone:
+        return (image for image in images)
+    listed = [images] if alone else images
+    animated = [id(image) for image in listed if getattr(image, "is_animated", False)]
+    if len(set(animated)) < len(animated):
+        raise InputError(
+            "The list holds one image of several frames again and again, so they are all the last. "
+            "Give ImageSequence.Iterator itself, or a list of copies."
+        )
+    return [snapshot(image) if _is_stream(image) else image for image in listed]
+
+
+def snapshot(image: Any) -> Any:
+    """The image as it is now, since an iterator may reuse one frame or buffer for the next."""
+    image = _loaded(image)
+    if isinstance(image, Image.Image):
+        copy: Any = image.copy()
+        copy.format = image.format
+        if hasattr(image, "tag_v2"):  # A TIFF's depth is among its tags.
+            copy.tag_v2 = dict(image.tag_v2)
+        return copy
+    if _is_tensor(image):
+        return image.clone()
+    return image.copy() if isinstance(image, np.ndarray) else image
 
 
 def read_pixels(
@@ -72,9 +103,7 @@ def read_pixels(
         position, image = numbered
         if isinstance(image, Decoded):
             return *image, None
-        if isinstance(image, str | os.PathLike):
-            image = File.at(Path(image))
-        name = image.name if isinstance(image, File) else f"image {position}"
+        name = (isinstance(image, File) and image.name) or f"image {position}"
         try:
             with explaining_memory(f"reading {name}", "Free some, or use fewer or smaller images"):
                 picture = _upright(image, name, decoding)
@@ -83,7 +112,7 @@ def read_pixels(
             return name, UnreadableImage(name, error.reason), None  # Without the traceback's bytes.
 
     glances: Counter[Glance] = Counter()
-    for name, pixels, seen in map_ahead(read, enumerate(map(_detached, images))):
+    for name, pixels, seen in map_ahead(read, enumerate(map(_loaded, images))):
         if seen is not None:
             glances[seen] += 1
         yield Decoded(name, pixels)
@@ -92,18 +121,16 @@ def read_pixels(
 
 def with_one_scale(decoding: Decoding, images: Iterable[Any]) -> Decoding:
     """With the white that suits all those of `images` whose integers imply none."""
-    if decoding.pixel_range or decoding.integer_white:
-        return decoding
+    if decoding.pixel_range or decoding.integer_white or decoding.always_on_white:
+        return decoding  # The last is an older model's, which goes on as it began.
 
     def white(image: Any) -> int:
-        if isinstance(image, str | os.PathLike):
-            image = File.at(Path(image))
         with suppress(Exception):  # Reading the pixels will report it.
             if _implies_no_white(image, decoding):
                 return int(_upright(image, "", decoding).info["scale"][2])
         return 0
 
-    whites = map_ahead(white, map(_detached, images))
+    whites = map_ahead(white, map(_loaded, images))
     return replace(decoding, integer_white=max(whites, default=0) or None)
 
 
@@ -115,8 +142,21 @@ def _implies_no_white(image: Any, decoding: Decoding) -> bool:
     return is_tiff and Tiff(image.read(), decoding).implies_no_white()
 
 
-def _detached(image: Any) -> Any:
-    """A PIL image reads its file lazily, which two threads must not do at once."""
+def _loaded(image: Any) -> Any:
+    """A File, an array, a PIL image that two threads may read at once, or the error of one."""
+    if isinstance(image, Mapping) and image.keys() == {"bytes", "path"}:  # Hugging Face, undecoded.
+        image = image["bytes"] or image["path"]
+    if isinstance(image, str | os.PathLike):
+        return File.at(Path(image))
+    if isinstance(image, _Bytes):
+        return File.in_memory("", bytes(image))
+    if _is_stream(image):
+        if isinstance(image, io.TextIOBase) or getattr(image, "closed", False):
+            raise InputError('A file object must be open, in the mode "rb".')
+        with suppress(AttributeError, OSError):  # A download cannot go back, and need not.
+            image.seek(0)
+        name = getattr(image, "name", None)
+        return File.in_memory(name if isinstance(name, str) else "", image.read())
     if isinstance(image, Image.Image):
         try:
             image.load()
@@ -137,9 +177,10 @@ def _upright(image: Any, name: str, decoding: Decoding) -> Image.Image:
             raise ValueError("it has no pixels")
         if isinstance(image, Image.Image):
             return to_rgb(image, decoding)
+        ground = Decoding(always_on_white=decoding.always_on_white)
         if decoding.pixel_range or decoding.bands:
-            return to_rgb(Samples(image, _MODES.get(image.shape[2])).picture(decoding))
-        return to_rgb(Image.fromarray(image[..., 0] if image.shape[2] == 1 else image))
+            return to_rgb(Samples(image, _MODES.get(image.shape[2])).picture(decoding), ground)
+        return to_rgb(Image.fromarray(image[..., 0] if image.shape[2] == 1 else image), ground)
     except ValueError as error:
         raise UnreadableImage(name, first_line(error)) from error
 
@@ -153,7 +194,9 @@ def _array(image: Any, name: str, decoding: Decoding) -> NDArray[Any]:
         image = (image.float() if is_short else image).numpy(force=True)
     if not isinstance(image, np.ndarray):
         kind = type(image).__name__
-        raise InputError(f"Images must be paths, PIL images or uint8 arrays, but {name} is {kind}.")
+        raise InputError(
+            f"Images must be paths, bytes, PIL images or arrays, but {name} is {kind}."
+        )
     if image.dtype.kind == "f" and not decoding.pixel_range:
         image = _from_unit_range(image, name)
     if image.dtype != np.uint8 and not (decoding.pixel_range and image.dtype.kind in "uif"):
@@ -178,6 +221,10 @@ def _from_unit_range(image: NDArray[Any], name: str) -> Pixels:
         )
     pixels: Pixels = np.rint(255 * image.astype(np.float32)).astype(np.uint8)
     return pixels
+
+
+def _is_stream(image: object) -> bool:
+    return hasattr(image, "read") and not isinstance(image, File)
 
 
 def _is_tensor(image: object) -> bool:

@@ -33,6 +33,24 @@ def glance(picture: Image.Image) -> Glance:
     return Glance(scale, ends[0], ends[1], picture.info.get("remark"))
 
 
+def on_one_scale(glances: Counter[Glance]) -> tuple[int | None, Counter[Glance]]:
+    """The largest white, if integers that imply none have had several, and the glances under it."""
+    free = {seen for seen in glances if seen.scale[0].startswith(("int", "uint32", "uint64"))}
+    whites = {seen.scale[2] for seen in free}
+    if len(whites) < 2:
+        return None, glances
+    rescaled: Counter[Glance] = Counter()
+    for seen, count in glances.items():
+        if seen in free:
+            kind, black, white = seen.scale
+            darkest, lightest = (
+                round(n * white / max(whites)) for n in (seen.darkest, seen.lightest)
+            )
+            seen = Glance((kind, black, max(whites)), darkest, lightest, seen.remark)
+        rescaled[seen] += count
+    return int(max(whites)), rescaled
+
+
 def warn_of_losses(glances: Counter[Glance]) -> None:
     """Pictures on one scale are judged together, since any one of them may simply be dark."""
     groups: dict[tuple[str, float, float], list[Glance]] = defaultdict(list)
@@ -53,12 +71,15 @@ def warn_of_losses(glances: Counter[Glance]) -> None:
                 "%d image(s) use only a sliver of their range: %d of the 256 levels from black to "
                 "white. If they hold fewer bits than their files allow, state the values of black "
                 "and white with --pixel-range, such as 0,1023 for ten bits.",
-                *(sum(counts), used),
+                sum(counts),
+                used,
             )
     for kind in {kind for kind, _, _ in groups}:
         if len(whites := sorted(white for other, _, white in groups if other == kind)) > 1:
             logger.warning(
                 "White is %g in some images of %s and %g in others. If they are on one scale, "
                 "state it with --pixel-range.",
-                *(whites[0], kind, whites[-1]),
+                whites[0],
+                kind,
+                whites[-1],
             )

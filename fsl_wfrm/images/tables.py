@@ -1,78 +1,124 @@
-"""Tables whose columns are known, and lists of names, however a spreadsheet saved them."""
+"""The one reader of rows, and the tables whose columns are known in advance."""
 
+import csv
+import io
 import logging
 import re
-from itertools import takewhile
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from itertools import dropwhile, islice
+from typing import NamedTuple
 
 from fsl_wfrm.errors import InputError, quoted
 from fsl_wfrm.images.folders import File, composed
-from fsl_wfrm.images.lists import DELIMITERS, Line, first_rows, list_text, plain, split_rows
 
 logger = logging.getLogger(__name__)
 
+SEPARATORS = ",;\t|"
 
-def read_table(file: File, *columns: str) -> list[tuple[int, dict[str, str]]]:
-    """The line number and the cells of each row. The header must have `columns`, in any spelling.
 
-    Cells are keyed by the header's names, or by the spelling in `columns`.
-    """
-    path, text = Path(file.name), list_text(file.read(), file.name)
-    wanted = {plain(name): name for name in columns}
-    headers = (
-        (delimiter, row)
-        for delimiter in DELIMITERS
-        for row in first_rows(path, text, delimiter)
-        if wanted.keys() <= set(map(plain, row.cells))
-    )
-    if (found := next(headers, None)) is None:
-        raise InputError(f"{path} has no header row with {quoted(columns)}. Add or correct it.")
-    delimiter, header = found
-    keys = [wanted.get(plain(cell), cell) for cell in header.cells]
-    if twice := [name for name in columns if keys.count(name) > 1]:
-        raise InputError(f'{path} has several columns named "{twice[0]}". Rename or remove one.')
+class Row(NamedTuple):
+    line: int
+    cells: dict[int, str]
+    """Those that are not empty, by column."""
+    width: int
+    source: str
 
-    rows, left_out, seen = [], [], {header.cells}
-    for row in split_rows(path, text, delimiter):
-        if row.first <= header.first or _is_comment(row) or row.cells in seen:
-            left_out += [row] if row != header else []
-            continue
-        cells = {key: row.cell(column) for column, key in enumerate(keys) if key}
-        if any(row.cells[len(keys) :]):
-            problem = "has more cells than the header. Put quotes around names"
-        elif empty := [name for name in columns if not cells[name]]:
-            problem = f'has no "{empty[0]}". Fill it in, or remove the row'
-        elif any({"\n", "\r"} & set(cells[name]) for name in columns):
-            problem = "starts a name of several lines. Check its quotes"
-        else:
-            seen.add(row.cells)
-            rows.append((row.first, cells))
-            continue
-        raise InputError(f"Line {row.first} of {path} {problem}.")
-    if not rows:
-        raise InputError(f"{path} has no rows below its header. Download it again.")
-    _warn_of(path, left_out)
-    return rows
+    def cell(self, column: int) -> str:
+        return self.cells.get(column, "")
+
+    def headed(self, *names: str) -> list[int]:
+        """The columns with the first of `names` that this row has, in any spelling."""
+        headings = {column: plain(cell) for column, cell in self.cells.items()}
+        found = ([c for c in headings if headings[c] == name] for name in map(plain, names))
+        return next(filter(None, found), [])
+
+    def fault(self, problem: str) -> InputError:
+        return InputError(f"Line {self.line} of {self.source} {problem}.")
+
+    def require_within(self, header: "Row") -> None:
+        if max(self.cells) >= header.width:
+            raise self.fault("has more cells than the header. Put quotes around names")
+
+    def is_comment(self) -> bool:
+        return self.cell(0).startswith("# " if len(self.cells) > 1 else "#")
+
+
+@lru_cache(1000)
+def plain(heading: str) -> str:
+    return "".join(filter(str.isalnum, heading.casefold()))
+
+
+def read_text(file: File) -> str:
+    from bs4 import UnicodeDammit
+
+    # A byte-order mark decides, and then the first of these that fits. The second is Excel's.
+    read = UnicodeDammit(file.read(), user_encodings=["utf-8", "windows-1252"])
+    if not (encoding := read.original_encoding or "utf-8").startswith("utf"):
+        logger.warning("%s is not UTF-8, so it is read as %s. Check it.", file.name, encoding)
+    return read.unicode_markup or ""
+
+
+def split_rows(source: str, text: str, separator: str) -> Iterator[Row]:
+    """The rows that are not empty. An apostrophe that guards against a formula is dropped."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    line = 1
+    try:
+        for cells in reader:
+            bare = [
+                re.sub(r"^'(?='*[-=+@])", "", c.strip().strip("\ufeff\u200b\x1a\0")) for c in cells
+            ]
+            if any(bare):
+                yield Row(line, {c: cell for c, cell in enumerate(bare) if cell}, len(bare), source)
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise Row(line, {}, 0, source).fault(
+            f"cannot be read ({error}). Check its quotes"
+        ) from None
+
+
+def first_rows(rows: Iterator[Row]) -> list[Row]:
+    """Enough rows of several cells to tell what the columns are."""
+    sample: list[Row] = []
+    with suppress(InputError):  # It may only be the wrong separator.
+        sample.extend(islice((r for r in rows if len(r.cells) > 1 and not r.is_comment()), 200))
+    return sample
+
+
+def warn_of_rows(rows: list[Row], why: str = "is left out as a title, comment or repeat") -> None:
+    if rows:
+        lines = "".join(f"\n  Line {r.line}: {', '.join(r.cells.values())}" for r in rows)
+        logger.warning("Each of these rows of %s %s:%s", rows[0].source, why, lines)
+
+
+def read_table(file: File, *columns: str) -> Iterator[tuple[Row, dict[str, str]]]:
+    """Each row below a header that has `columns`, with its cells by heading."""
+    text = read_text(file)
+    tops = [(row, s) for s in SEPARATORS for row in first_rows(split_rows(file.name, text, s))]
+    headers = [(row, s) for row, s in tops if all(len(row.headed(name)) == 1 for name in columns)]
+    if not headers:
+        raise InputError(f"{file.name} has no header row with {quoted(columns)}, once each.")
+    header, separator = headers[0]
+    keys = header.cells | {header.headed(name)[0]: name for name in columns}
+    left_out = []
+    for row in split_rows(file.name, text, separator):
+        if row.line < header.line or row.is_comment():
+            left_out.append(row)
+        elif row.cells != header.cells:
+            row.require_within(header)
+            cells = {key: row.cell(column) for column, key in keys.items()}
+            if bad := [name for name in columns if len(cells[name].splitlines()) != 1]:
+                raise row.fault(f'has no "{bad[0]}" of one line. Fill it in, or check its quotes')
+            yield row, cells
+    warn_of_rows(left_out)
 
 
 def read_names(file: File, pattern: str) -> list[str]:
     """The first cell of each row. Rows above the first name that fits `pattern` are titles."""
-    path, text = Path(file.name), list_text(file.read(), file.name)
-    delimiter = max(DELIMITERS, key=text.count)
-    rows = list(split_rows(path, text, delimiter))
-    names = {row: composed(next(filter(None, row.cells))) for row in rows if not _is_comment(row)}
-    for title in list(takewhile(lambda row: not re.fullmatch(pattern, names[row], re.I), names)):
-        del names[title]
-    _warn_of(path, [row for row in rows if row not in names])
-    return list(names.values())
-
-
-def _is_comment(row: Line) -> bool:
-    """A file's name may start with # too, but then a label follows it."""
-    return row.cells[0].startswith("#") and (row.cells[0][:2] == "# " or not row.is_wide)
-
-
-def _warn_of(path: Path, rows: list[Line]) -> None:
-    if rows:
-        listing = "".join(f"\n  Line {r.first}: {', '.join(filter(None, r.cells))}" for r in rows)
-        logger.warning("Leaving out the titles, comments and repeats in %s:%s", path, listing)
+    text = read_text(file)
+    rows = list(split_rows(file.name, text, max(SEPARATORS, key=text.count)))
+    names = {r.line: composed(r.cell(min(r.cells))) for r in rows if not r.is_comment()}
+    kept = list(dropwhile(lambda line: not re.fullmatch(pattern, names[line], re.I), names))
+    warn_of_rows([row for row in rows if row.line not in kept])
+    return [names[line] for line in kept]

@@ -38,6 +38,10 @@ class Tiff:
                     self._source, self._band_axis = series, axis
                     break
         self.pixels = int(self._page.imagewidth * self._page.imagelength)
+        # As in a camera's RAW file.
+        self.is_thumbnail = self._page.is_reduced and (self._page.subifds or len(file.pages) > 1)
+        # tifffile calls the last of any four bands alpha, unless it is told otherwise.
+        self._doubts_alpha = self._page.software == "tifffile.py" and not decoding.always_on_white
         self.orientation = self._page.tags.valueof("Orientation")
 
     def is_ordinary(self) -> bool:
@@ -46,6 +50,7 @@ class Tiff:
         colours = 3 if _name(page.photometric) == "RGB" else 1
         extra = page.samplesperpixel - colours if _name(page.photometric) in _MODES else 0
         plain_alpha = extra == 1 and page.planarconfig == 1 and page.extrasamples != (0,)
+        plain_alpha &= not (self._doubts_alpha and colours == 3)
         return bool(
             self._source is page
             and page.bitspersample in (1, 2, 4, 8)
@@ -72,6 +77,8 @@ class Tiff:
         mode: str | None = _MODES[colours]
         # A fourth band of RGB that the file leaves untagged is alpha by custom.
         extra = page.extrasamples or ((2,) if (mode, count) == ("RGB", 4) else ())
+        if self._doubts_alpha and (mode, extra) == ("RGB", (2,)) and not _is_cutout(values[..., 3]):
+            extra = ()
         if self._source is not page:
             mode = None
         elif mode != "CMYK" and extra and extra[0] in _ALPHAS and (mode == "RGB" or count == 2):
@@ -110,6 +117,13 @@ class Tiff:
         ]
         depths = [2**bits - 1 for bits in range(9, min(17, page.bitspersample))]
         return next((white for white in stated if white in depths and values.max() <= white), None)
+
+
+def _is_cutout(band: NDArray[Any]) -> bool:
+    """Alpha is mostly clear or opaque, and measurements such as near infrared are not."""
+    opaque = np.isin(band, (1,) if band.dtype.kind == "f" else (255, 65535))
+    between = ~opaque & (band != 0)
+    return bool(opaque.sum() >= between.sum() and opaque.any())
 
 
 def _name(tag: Any) -> str:

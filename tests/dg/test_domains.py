@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from fsl_wfrm import InputError
-from fsl_wfrm.dg.domains.domain import Domain, file_in_memory
+from fsl_wfrm.dg.domains.domain import Domain
 from fsl_wfrm.dg.domains.layouts import read_domains
 from fsl_wfrm.dg.domains.splitlists import with_lists
 from fsl_wfrm.episodes.convert import convert
 from fsl_wfrm.images.decoding import decode
+from fsl_wfrm.images.folders import File
 from tests.dg.helpers import write_decathlon
 from tests.helpers import shared
 
@@ -159,10 +160,10 @@ def test_each_trial_and_domain_has_its_own_split():
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
 )
 def test_a_list_names_the_same_files_however_it_is_written(stems, end, label, prefix, encoding):
-    files = [file_in_memory(f"root/d/{c}/{stem}.jpg", b"") for c in "xy" for stem in stems]
+    files = [File.in_memory(f"root/d/{c}/{stem}.jpg", b"") for c in "xy" for stem in stems]
     domain = Domain.of("d", [(file, file.name[7], None) for file in files])
     text = end.join(f"{prefix}y/{stem}.jpg{label}" for stem in stems)
-    found = with_lists(domain, {"d": {"train": file_in_memory("list", text.encode(encoding))}})
+    found = with_lists(domain, {"d": {"train": File.in_memory("list", text.encode(encoding))}})
     assert found.official["train"].tolist() == list(range(len(stems), 2 * len(stems)))
 
 

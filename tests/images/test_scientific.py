@@ -87,7 +87,7 @@ def test_any_tiff_equals_its_8_bit_twin_or_says_what_to_state(seed):
     for _ in range(50):
         data, levels, ends, alpha = random_tiff(random)
         count = levels.shape[2]
-        twin = levels if count == 3 or alpha else levels[..., 0]
+        twin = levels[..., :3] if count == 3 or alpha else levels[..., 0]
         try:
             pixels = read(data)
         except UnreadableImage as error:
@@ -98,6 +98,9 @@ def test_any_tiff_equals_its_8_bit_twin_or_says_what_to_state(seed):
             assert ends is None
             assert count <= 3 or alpha
             np.testing.assert_array_equal(pixels, read(encoded(Image.fromarray(twin))))
+            if alpha:  # tifffile's tag, which older models and stores believe.
+                as_tagged = read(encoded(Image.fromarray(levels)))
+                np.testing.assert_array_equal(read(data, always_on_white=True), as_tagged)
             unasked += 1
         chosen = random.randint(count, size=3)
         np.testing.assert_array_equal(read(data, ends, chosen + 1), levels[..., chosen])
@@ -314,3 +317,36 @@ def test_planar_grey_keeps_its_alpha():
     layout = {"photometric": "minisblack", "planarconfig": "separate", "extrasamples": [2]}
     data = tiff(np.moveaxis(BANDS[..., :2], 2, 0), compression="zlib", **layout)
     assert (read(data) == read(encoded(Image.fromarray(BANDS[..., :2])))).all()
+
+
+def test_near_infrared_is_not_alpha_but_a_cutout_is(caplog):
+    with_infrared = tiff(BANDS[..., :4].copy())
+    np.testing.assert_array_equal(read(with_infrared), RGB)
+    list(read_pixels([with_infrared], 8))
+    assert "4 bands, and only the first 3" in caplog.text
+    is_visible = np.tri(24, 32, dtype=bool)[..., None]
+    cutout = tiff(np.dstack([RGB, is_visible * np.uint8(255)]))
+    np.testing.assert_array_equal(read(cutout), np.where(is_visible, RGB, 255))
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA"])
+def test_white_ink_goes_on_black_except_for_older_models(mode):
+    ink = np.tri(24, 32, dtype="u1")[..., None] * 255
+    white, black = (Image.fromarray(np.dstack([np.full_like(RGB, n), ink])) for n in (255, 0))
+    np.testing.assert_array_equal(read(encoded(white.convert(mode))), ink.repeat(3, 2))
+    np.testing.assert_array_equal(read(encoded(black.convert(mode))), 255 - ink.repeat(3, 2))
+    assert (read(encoded(white), always_on_white=True) == 255).all()
+    ((_, pixels),) = read_pixels([np.asarray(white)], 8, Decoding(always_on_white=True))
+    assert (pixels == 255).all()
+
+
+@pytest.mark.parametrize("subifds", [1, None])
+def test_a_thumbnail_is_never_taken_for_the_picture(subifds):
+    buffer = io.BytesIO()
+    with tifffile.TiffWriter(buffer) as file:
+        file.write(RGB[::8, ::8], subfiletype=1, subifds=subifds, metadata=None)
+        file.write(RGB, metadata=None)
+    with pytest.raises(UnreadableImage, match="only a thumbnail"):
+        read(buffer.getvalue())
+    with pytest.raises(UnreadableImage, match="camera RAW files are not read"):
+        decode(buffer.getvalue(), "shot.dng")

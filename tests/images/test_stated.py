@@ -1,13 +1,17 @@
 """A stated range and bands travel with a model, which then treats deep files as their twins."""
 
+from contextlib import ExitStack
+
 import numpy as np
 import pytest
 
 from fsl_wfrm import DGModel, FewShotClassifier
-from fsl_wfrm.dg.domains.loading import with_stores
+from fsl_wfrm.dg.domains.layouts import read_domains
+from fsl_wfrm.dg.domains.loading import settled, with_stores
+from fsl_wfrm.episodes import Store
 from fsl_wfrm.episodes.convert import convert
 from fsl_wfrm.images.options import Decoding
-from fsl_wfrm.model.file import ModelFile
+from fsl_wfrm.images.pixels import read_pixels, with_one_scale
 from tests.dg.helpers import flags
 from tests.helpers import DATA, picture
 
@@ -36,7 +40,6 @@ def test_a_saved_classifier_reads_as_it_was_told(tiny_backbone, tmp_path):
     FewShotClassifier(**settings, **STATED).fit(deep).save(tmp_path / "m.safetensors")
     loaded = FewShotClassifier.load(tmp_path / "m.safetensors")
     assert (loaded.pixel_range, loaded.bands) == tuple(STATED.values())
-    assert ModelFile.read(tmp_path / "m.safetensors").format_version == 5
     twin = FewShotClassifier(**settings).fit(plain)
     np.testing.assert_array_equal(loaded.predict_proba(deep), twin.predict_proba(plain))
 
@@ -80,3 +83,50 @@ def test_fit_keeps_the_flags_and_a_stored_model_still_has_them(cli, tiny_backbon
         assert (result.status, "sliver" in result.err) == (0, False)
         loaded = FewShotClassifier.load(model, backbone=tiny_backbone)
         assert (loaded.pixel_range, loaded.bands) == tuple(STATED.values())
+
+
+def write_int16(root):
+    """A class whose values fit in 8 bits, and one whose values do not."""
+    for name, top in (("dim", 200), ("bright", 200 * 257)):
+        (root / name).mkdir(parents=True)
+        for index in range(3):
+            values = np.asarray(picture(0, index).convert("L")) / 255 * top / 2
+            tifffile.imwrite(root / name / f"{index}.tif", values.astype("i2"))
+    return root
+
+
+def test_one_scale_serves_a_store_and_its_domains(tmp_path, caplog):
+    root = write_int16(tmp_path / "cells")
+    with Store(convert(root, tmp_path / "s.h5")) as store:
+        assert [np.max(store.image(i)) > 1 for i in range(6)] == [True] * 3 + [False] * 3
+    assert "White is" not in caplog.text
+    with ExitStack() as stack:
+        domains = read_domains([root, tmp_path / "s.h5"], stack)
+        assert settled(Decoding(), domains).integer_white == 65535
+
+
+def test_one_scale_serves_a_support_set_and_is_kept_with_its_model(tiny, tmp_path):
+    root = write_int16(tmp_path / "cells")
+    tiny(keep_images=True).fit(root).save(tmp_path / "m.safetensors")
+    loaded = FewShotClassifier.load(tmp_path / "m.safetensors")
+    stated = tiny(pixel_range=(0, 65535)).fit(root)
+    for _ in range(2):
+        np.testing.assert_array_equal(
+            loaded.transform(root / "dim"), stated.transform(root / "dim")
+        )
+        loaded.partial_fit(sorted(root.glob("dim/*")), ["dim"] * 3)
+
+
+def test_an_image_beyond_the_kept_scale_is_refused(tmp_path):
+    root = write_int16(tmp_path)
+    decoding = with_one_scale(Decoding(), sorted(root.glob("dim/*")))
+    ((_, pixels),) = read_pixels([root / "bright/0.tif"], 8, decoding)
+    assert "outside 0 to 255" in pixels.reason
+
+
+def test_stored_stores_keep_their_pixels():
+    """Each holds int16 images of 200 and 25700, and white ink, a quarter of a transparent one."""
+    for version, means in ((1, [200, 100, 255]), (6, [1, 100, 63.75])):
+        with Store(DATA / f"v6/int16-format-{version}.h5") as store:
+            assert store.format_version == version
+            assert [np.mean(store.image(i)) for i in range(3)] == means

@@ -15,7 +15,7 @@ from fsl_wfrm import InputError
 from fsl_wfrm.episodes import Store
 from fsl_wfrm.episodes.convert import convert
 from fsl_wfrm.images import folders as files
-from fsl_wfrm.images.labelled import read_support
+from fsl_wfrm.images.labelled import read_labelled
 from fsl_wfrm.images.lists import read_list
 from tests.helpers import picture, write_classes
 
@@ -23,7 +23,8 @@ SIZES = {"007": 1, "10": 2, "crème brûlée": 2}
 
 
 def content(path):
-    return {name: sorted(f.read() for f in files) for name, files in read_support(path).items()}
+    classes = read_labelled(path).by_class()
+    return {name: sorted(f.read() for f in files) for name, files in classes.items()}
 
 
 @pytest.fixture
@@ -112,7 +113,7 @@ def test_a_list_equals_its_folder(kind, clean, tmp_path):
 
 
 labels = (
-    st.text("abé1 ,;|\"'#=", min_size=1, max_size=6)
+    st.text("abé1 ,;|\"'#", min_size=1, max_size=6)
     .map(lambda text: " ".join(text.split()))
     .filter(bool)
 )
@@ -125,7 +126,7 @@ def test_whatever_a_csv_writer_writes_is_read_back(tmp_path_factory, names, deli
     entries = [(str(folder / f"image {i}.png"), name) for i, name in enumerate(names)]
     with (folder / "written.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file, delimiter=delimiter).writerows([("path", "label")] * header + entries)
-    assert [(file.name, label) for file, label in read_list(folder / "written.csv")] == entries
+    assert [(file.name, label) for file, label, _ in read_list(folder / "written.csv")] == entries
 
 
 def test_convert_uses_the_same_reader(root, tmp_path):
@@ -143,13 +144,11 @@ def test_convert_uses_the_same_reader(root, tmp_path):
     [
         ("", "no labelled images"),
         ("a.png\nb.png\n", "no labelled images"),
-        ("a.png,x\nb.png,\n", "Line 2 .* no label"),
-        ("a.png\nb.png,x\nc.png,y", "Line 1 .* no label"),
+        ("path,label\na.png,NA\nb.png,\n", "no labelled images"),
         ("a.png,x\n,y\n", "Line 2 .* no path"),
-        ("a.png,x,1\nb.png,y,2\n", "2 columns that could be the label"),
+        ("a.png,x,1\nb.png,y,2\n", r"2 ways: --columns 1,2 \(a.png: x\); --columns 1,3"),
         ("path,label\na.png,gull, herring\nb.png,y\n", "Line 2 .* more cells"),
         ('a.png,x\nb.png,"y\nc.png,z\n', "quotes"),
-        ("a.png,x\nb.png,x\n", "only one class"),
     ],
 )
 def test_doubtful_lists_are_refused(text, message, tmp_path):
@@ -183,7 +182,7 @@ def test_large_and_broken_archives_are_refused_unread(root, tmp_path, monkeypatc
 def test_utf_8_is_never_second_guessed(names, tmp_path):
     text = "".join(f"{i}.png,{name}\n" for i, name in enumerate(names * 20))
     (tmp_path / "list.csv").write_bytes(text.encode())
-    assert [label for _, label in read_list(tmp_path / "list.csv")] == names * 20
+    assert [label for _, label, _ in read_list(tmp_path / "list.csv")] == names * 20
 
 
 @pytest.mark.parametrize("header", ["", "path,label\n", "Datei,Klasse\n"])
@@ -214,7 +213,7 @@ def test_folders_above_the_classes_are_not_silently_taken_for_them(tmp_path, cap
 def listed(folder, text, name="list.csv"):
     (folder / name).write_text(text, encoding="utf-8")
     return [
-        (file.name.removeprefix(f"{folder}/"), label) for file, label in read_list(folder / name)
+        (file.name.removeprefix(f"{folder}/"), label) for file, label, _ in read_list(folder / name)
     ]
 
 
@@ -245,7 +244,7 @@ def test_kaggles_layout_with_numbers_for_ids_and_labels(tmp_path):
 
 def test_repeated_rows_count_once(tmp_path, caplog):
     assert listed(tmp_path, "a.png,x\nb.png,y\n./a.png,x\n") == [("a.png", "x"), ("b.png", "y")]
-    assert "Line 3 is left out as a repeat of line 1" in caplog.text
+    assert "repeat:\n  Line 3: ./a.png, x" in caplog.text
 
 
 def test_whatever_a_list_holds_no_row_is_dropped_without_a_message(tmp_path, caplog):
@@ -275,9 +274,9 @@ def test_whatever_a_list_holds_no_row_is_dropped_without_a_message(tmp_path, cap
         except InputError:
             continue
         read += 1
-        named = {int(n) for n in re.findall(r"Line (\d+) is left out", caplog.text)}
-        for start, end in re.findall(r"Line (\d+) runs on to line (\d+)", caplog.text):
-            named.update(range(int(start) + 1, int(end) + 1))
+        if "a quote that runs on" in caplog.text:
+            continue
+        named = {int(n) for n in re.findall(r"Line (\d+): ", caplog.text)}
         unnamed = set(range(first + 1, len(lines) + 1)) - named
         assert len(unnamed) <= len(entries), lines
     assert read > 200

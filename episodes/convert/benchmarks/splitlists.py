@@ -18,8 +18,7 @@ from fsl_wfrm.episodes.convert.source import Images, Source, parsing
 from fsl_wfrm.episodes.spec import ClassSpec
 from fsl_wfrm.errors import InputError
 from fsl_wfrm.images.folders import File, Folder
-from fsl_wfrm.images.lists import list_text
-from fsl_wfrm.images.tables import read_names
+from fsl_wfrm.images.tables import read_names, read_text
 
 _Classes = dict[str, list[str]]
 """For each class, the paths that its list suggests for its folder."""
@@ -76,7 +75,7 @@ def _lines(file: File, pattern: str = ".*") -> _Classes:
 def _names_and_roots(file: File) -> _Classes:
     """A root starts from wherever EasyFSL was run, so any ending of it may be the right path."""
     with parsing(file.name):
-        content = json.loads(list_text(file.read(), file.name))
+        content = json.loads(read_text(file))
         paths = (path.replace("\\", "/").rstrip("/").split("/") for path in content["class_roots"])
         return {
             name.strip(): ["/".join(parts[start:]) for start in range(len(parts))]

@@ -20,10 +20,9 @@ from fsl_wfrm.episodes.convert.source import Images, Item, Source, file_item, pa
 from fsl_wfrm.episodes.spec import ClassSpec
 from fsl_wfrm.errors import InputError
 from fsl_wfrm.images.decoding import UnreadableImage, decode, squash
-from fsl_wfrm.images.folders import File, Folder, composed
-from fsl_wfrm.images.lists import list_text, plain
-from fsl_wfrm.images.locating import has_image_suffix
-from fsl_wfrm.images.tables import read_table
+from fsl_wfrm.images.folders import File, Folder, has_image_suffix
+from fsl_wfrm.images.names import tidy
+from fsl_wfrm.images.tables import plain, read_table, read_text
 
 logger = logging.getLogger(__name__)
 
@@ -73,9 +72,15 @@ def isic(root: Folder) -> Callable[[], Source] | None:
 
 
 def chestx(root: Folder) -> Callable[[], Source] | None:
-    if (table := root.file("Data_Entry_2017.csv")) and (images := _flat(root, "images")):
-        return partial(_read, root, {"test": _single_findings(table)}, lambda e: [images], _shrunk)
-    return None
+    """The images are in one folder, or in the twelve of the usual download."""
+    table = root.file("Data_Entry_2017.csv") or root.file("Data_Entry_2017_v2020.csv")
+    if table is None:
+        return None
+    parts = [name for name in root.folders() if re.fullmatch(r"images_\d+", name)]
+    paths = ["images", *parts, *(f"{part}/images" for part in parts)]
+    folders = {path: folder for path in paths if (folder := _flat(root, path))}
+    rows = {"test": _single_findings(table, folders)}
+    return partial(_read, root, rows, lambda entry: [root], _shrunk) if folders else None
 
 
 def meta_album(root: Folder) -> Callable[[], Source] | None:
@@ -101,18 +106,16 @@ def _flat(root: Folder, name: str) -> Folder | None:
 
 
 def _pairs(table: File, image: str, label: str) -> Iterator[tuple[str, str]]:
-    for _, row in read_table(table, image, label):
-        yield row[image], row[label]
+    for _, cells in read_table(table, image, label):
+        yield cells[image], cells[label]
 
 
 def _one_hot(table: File) -> Iterator[tuple[str, str]]:
-    for line, row in read_table(table, "image"):
-        image = row.pop("image")
-        marked = [name.upper() for name, cell in row.items() if _is_one(cell)]
+    for row, cells in read_table(table, "image"):
+        image = cells.pop("image")
+        marked = [name.upper() for name, cell in cells.items() if _is_one(cell)]
         if len(marked) != 1:
-            raise InputError(
-                f"Line {line} of {table.name} has a 1 for {len(marked)} classes. It needs one."
-            )
+            raise row.fault(f"has a 1 for {len(marked)} classes. It needs one")
         yield image, marked[0]
 
 
@@ -122,16 +125,17 @@ def _is_one(cell: str) -> bool:
     return False
 
 
-def _single_findings(table: File) -> Iterator[tuple[str, str]]:
+def _single_findings(table: File, folders: Mapping[str, Folder]) -> Iterator[tuple[str, str]]:
     """Several findings are joined by bars, and so match none of the seven."""
+    places = {name: path for path, folder in folders.items() for name, _ in folder.files()}
     for image, findings in _pairs(table, "Image Index", "Finding Labels"):
         if findings.capitalize() in _FINDINGS:
-            yield image, findings.capitalize()
+            yield f"{places.get(image, min(folders))}/{image}", findings.capitalize()
 
 
 def _album_rows(table: File, info: File) -> Iterator[tuple[str, str]]:
     with parsing(info.name):
-        names = json.loads(list_text(info.read(), info.name))
+        names = json.loads(read_text(info))
         image = (names.get("image_column_name") or "FILE_NAME").strip()
         label = (names.get("category_column_name") or "CATEGORY").strip()
     yield from _pairs(table, image, label)
@@ -151,12 +155,14 @@ def _read(
     for split, pairs in rows.items():
         labels: dict[str, str] = {}
         for image, label in pairs:
-            label = " ".join(composed(label).split())
+            label = tidy(label)
             members[split].setdefault(label, set()).add(image.replace("\\", "/"))
             if labels.setdefault(image, label) != label:
                 logger.warning(
                     '%s has the labels "%s" and "%s". Both are used.', image, labels[image], label
                 )
+        if not members[split]:
+            raise InputError(f"The {split} table of {root.name} has no images. Download it again.")
 
     def images(entry: ClassSpec) -> Images:
         if not (places := locate(entry)):

@@ -1,7 +1,6 @@
 """One domain's labelled files, and how they divide into training, validation and test images."""
 
 import hashlib
-import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
@@ -103,5 +102,4 @@ def generator(*key: int | str) -> np.random.Generator:
     return np.random.default_rng(int.from_bytes(digest[:16]))
 
 
-def file_in_memory(name: str, content: bytes) -> File:
-    return File(name, lambda: io.BytesIO(content), lambda: len(content))
+file_in_memory = File.in_memory

@@ -18,7 +18,7 @@ from fsl_wfrm.dg.domains.trees import read_domain, read_tree
 from fsl_wfrm.episodes.store import Store, is_hdf5
 from fsl_wfrm.errors import InputError, quoted
 from fsl_wfrm.images.folders import File, Folder, composed, open_folder
-from fsl_wfrm.images.labelled import is_list, listed_classes, unwrap
+from fsl_wfrm.images.labelled import is_list, read_labelled, unwrap
 
 logger = logging.getLogger(__name__)
 
@@ -84,8 +84,8 @@ def _root(path: Path) -> Folder:
 def _one_domain(path: Path, stack: ExitStack) -> Domain:
     name = composed(path.resolve().name if path.is_dir() else path.stem)
     if is_list(path):
-        listed = listed_classes(path)
-        return Domain.of(name, [(file, key, None) for key in listed for file in listed[key]])
+        files, names, _ = read_labelled(path)
+        return Domain.of(name, [(f, label, None) for f, label in zip(files, names, strict=True)])
     if not (is_hdf5(path) or path.suffix in (".h5", ".hdf5")):
         return read_domain(name, unwrap(open_folder(path)))
     store = stack.enter_context(Store(path))

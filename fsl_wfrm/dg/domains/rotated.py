@@ -6,7 +6,7 @@ import logging
 import numpy as np
 from PIL import Image
 
-from fsl_wfrm.dg.domains.domain import Domain, Rows, file_in_memory, generator
+from fsl_wfrm.dg.domains.domain import Domain, Rows, generator
 from fsl_wfrm.episodes.convert.raw.small import read_idx
 from fsl_wfrm.episodes.convert.source import parsing, required
 from fsl_wfrm.errors import InputError
@@ -79,5 +79,5 @@ def _turned(pixels: np.ndarray, rows: Rows, anticlockwise: int) -> list[File]:
         buffer = io.BytesIO()
         image = Image.fromarray(pixels[row]).rotate(anticlockwise, Image.Resampling.BILINEAR)
         image.save(buffer, "PPM")
-        files.append(file_in_memory(f"digit {row}", buffer.getvalue()))
+        files.append(File.in_memory(f"digit {row}", buffer.getvalue()))
     return files

@@ -10,7 +10,7 @@ import numpy as np
 from fsl_wfrm.dg.domains.domain import Domain, Rows
 from fsl_wfrm.errors import InputError
 from fsl_wfrm.images.folders import File, Folder, composed
-from fsl_wfrm.images.lists import list_text
+from fsl_wfrm.images.tables import read_text
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ def _rows(file: File, domain: Domain, by_leaf: dict[str, list[int]]) -> Rows:
 
 
 def _lines(file: File) -> Iterator[tuple[int, str]]:
-    text = list_text(file.read(), file.name)
+    text = read_text(file)
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), start=1):
         line = line.strip().strip("\ufeff\u200b\x1a\0")
         if line.startswith("#"):

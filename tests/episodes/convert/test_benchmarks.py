@@ -96,6 +96,10 @@ def test_x_rays_with_one_of_seven_findings_are_resized(root):
         for name, (grey,) in rays.items()
     }
     np.testing.assert_equal(converted(root), {"test": expected})
+    for number, path in enumerate(sorted(root.glob("images/*"))):  # As the usual download has them.
+        write.put(root / f"images_{number % 3 + 1:03d}/images/{path.name}", path.read_bytes())
+    shutil.rmtree(root / "images")
+    np.testing.assert_equal(converted(root), {"test": expected})
 
 
 def test_an_npz_with_a_splits_number_of_classes_is_bgr(root, caplog):
