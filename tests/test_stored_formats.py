@@ -183,6 +183,23 @@ def test_a_corrected_row_is_refused_and_others_are_added(
     assert "pmf@lr=0.01" in render(run)
 
 
+def test_a_stamped_run_extends_only_the_rows_that_have_not_been_corrected(tiny_backbone, tmp_path):
+    options = {"backbone": tiny_backbone, "image_size": 32, "precision": "fp32"}
+    options |= {"steps": 12, "way": 3, "shot": 2, "query": 2}
+    folder = shutil.copytree(DATA / "v6/run-of-0.1.0", tmp_path / "run")
+    for method, difference in (("deta", "divided_by_maximum is true"),):
+        with pytest.raises(InputError, match=f"{difference}.*corrected since"):
+            evaluate(V1 / "store.h5", method, 2, folder, **options)
+    rows = evaluate(V1 / "store.h5", "dipa", 2, folder, **options).summary()
+    assert {row["method"]: row["episodes"] for row in rows} == {"deta": 1, "pmf": 1, "dipa": 2}
+    assert [row["accuracy"] for row in rows[:2]] == [50, 50]
+
+    evaluate(V1 / "store.h5", "deta", 1, tmp_path / "today", **options)
+    shutil.copy(next((DATA / "v6/run-of-0.1.0").glob("*.jsonl")), tmp_path / "today")
+    with pytest.raises(InputError, match="other settings"):
+        load_run(tmp_path / "today")
+
+
 @pytest.mark.parametrize(
     "manifest", sorted(DATA.glob("v*/*/run.json")), ids=lambda p: p.parent.name
 )

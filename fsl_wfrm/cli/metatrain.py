@@ -27,7 +27,7 @@ def metatrain(
     ] = "plain",
     head: Annotated[str, Option(help="cosine, or the original ProtoNet's euclidean.")] = "cosine",
     lr: Annotated[
-        float | None, Option(help="The highest learning rate. [default: 2e-5; pmf 6.25e-5]")
+        float | None, Option(help="The highest learning rate. [default: 2e-5; pmf 6.25e-6]")
     ] = None,
     validate_every: Annotated[int, Option(help="Episodes between validations.")] = 200,
     validation_episodes: Annotated[int, Option(help="Validation episodes of each store.")] = 100,

@@ -13,6 +13,7 @@ _IMPLIED: dict[str, Json] = {
     "schedule": {"head_lr_ratio": 1.0, "optimiser": "adamw"},
     "views": {"flip": 0.0, "skip": 0.0},
     "ProxyAnchor": {"unit_features": False},
+    "DETA": {"divided_by_maximum": True},
     "FeatureCritic": _CRITIC,
     "FlattenedCritic": _CRITIC,
     "CrossGrad": {"normalised": False},
@@ -20,6 +21,7 @@ _IMPLIED: dict[str, Json] = {
 }
 """The values that a missing field stood for."""
 _RETIRED: dict[str, Json] = {
+    "DETA": {"divided_by_maximum": False},
     "CrossGrad": {"normalised": True},
     "EISNet": {"as_released": True},
 }

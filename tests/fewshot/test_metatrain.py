@@ -105,12 +105,13 @@ def test_pmf_steps_equal_sgd_by_hand_on_timm_even_in_chunks(store, tiny_backbone
 
 def test_pmfs_rate_is_timms_cosine_schedule():
     pmf = META_RECIPES["pmf"]
-    optimiser = torch.optim.SGD([torch.zeros(1)], lr=5e-4 / 8)
+    optimiser = torch.optim.SGD([torch.zeros(1)], lr=5e-5 / 8)
     theirs = CosineLRScheduler(optimiser, 100, lr_min=1e-6, warmup_t=5, warmup_lr_init=1e-6)
     for epoch in range(100):
         theirs.step(epoch)
         expected = optimiser.param_groups[0]["lr"]
         assert pmf.rate(pmf.lr, 2000 * epoch, 200_000) == pytest.approx(expected, rel=1e-9)
+    assert pmf.rate(pmf.lr, 5000, 20_000) == pytest.approx((1e-6 + 6.25e-6) / 2)  # Still rising.
     assert max(pmf.rate(1e-8, step, 50) for step in range(50)) == 1e-8
 
 
@@ -143,7 +144,7 @@ def test_a_recipes_views_and_rates_reach_the_step(recipe, augmented, train, stor
     seen, step = [], MetaTrainer.step
     monkeypatch.setattr(MetaTrainer, "step", lambda t, *a: seen.append(a) or step(t, *a))
     train(recipe=recipe, episodes=3, lr=None, validation_episodes=1)
-    rates = {"plain": [2e-5, 1.5e-5, 0.5e-5], "pmf": [1e-6, 4.7125e-5, 1.6375e-5]}
+    rates = {"plain": [2e-5, 1.5e-5, 0.5e-5], "pmf": [1e-6, 1.000525e-6, 1.00105e-6]}
     assert [lr for *_, lr in seen] == pytest.approx(rates[recipe])
     with Store(store) as data:
         sampler = Sampler(data, split="train", way=4, shot=2, query=3)
@@ -355,7 +356,7 @@ def test_the_command_with_several_sources(cli, store, small_store, tiny_backbone
     assert first.out.count("selected") == 1
     assert run(small_store, store, "--recipe", "pmf").out == first.out
     run(store, "--recipe", "pmf").assert_refused("data is", "--overwrite")
-    assert all(fact in cli("info", tmp_path / "w").out for fact in ("small, splits", "6.25e-05"))
+    assert all(fact in cli("info", tmp_path / "w").out for fact in ("small, splits", "6.25e-06"))
 
 
 def test_the_command(cli, store, toy_store, tiny_backbone, tmp_path):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from fsl_wfrm import InputError, evaluate, parts
 from fsl_wfrm.fewshot.methods.choosing import choose_method, choose_rows
 from fsl_wfrm.results import load_run
-from fsl_wfrm.results.names import SETTINGS, join_name, split_name
+from fsl_wfrm.results.names import SETTINGS, join_name, parse_name
 
 NUMBERS = st.floats(0, 1e30)
 
@@ -21,7 +21,7 @@ NUMBERS = st.floats(0, 1e30)
     )
 )
 def test_names_give_back_their_settings(settings):
-    assert split_name(join_name("lora+wfrm", settings)) == ("lora+wfrm", settings)
+    assert parse_name(join_name("lora+wfrm", settings)) == ("lora+wfrm", settings)
 
 
 @given(st.lists(st.sampled_from(["wfrm", "lora", "pgd", "rho", "steps", *"@@==+,-.e 019"])))

@@ -110,7 +110,7 @@ def region_weights(crops, labels, images):
     for i in rows:
         own = [j for j in rows if labels[j] == labels[i]]
         weights.append(near[i] / sum(near[j] for j in own) / (far[i] / sum(far[j] for j in own)))
-    return torch.tensor(weights).double() / max(weights)
+    return torch.tensor(weights, dtype=torch.float64)
 
 
 def local_loss(units, labels, weights):

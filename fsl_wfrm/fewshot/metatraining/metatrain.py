@@ -16,7 +16,7 @@ from fsl_wfrm.episodes import open_store
 from fsl_wfrm.episodes.opening import require_outside
 from fsl_wfrm.errors import InputError, require_choice, require_integer, require_positive
 from fsl_wfrm.fewshot.evaluation.episodes import episodes_ahead
-from fsl_wfrm.fewshot.metatraining.recipes import META_RECIPES
+from fsl_wfrm.fewshot.metatraining.recipes import META_RECIPES, PMF_WARM_UP
 from fsl_wfrm.fewshot.metatraining.sources import Sources
 from fsl_wfrm.fewshot.metatraining.trainer import MetaTrainer
 from fsl_wfrm.fewshot.methods.method import METHODS
@@ -117,6 +117,8 @@ def metatrain(
             | {"validation_episodes": validation_episodes, **sampling}
             | {"image_size": image_size, "precision": precision}
         )
+        if recipe == "pmf" and episodes < 20 * PMF_WARM_UP:
+            settings["warm_up"] = PMF_WARM_UP  # A training without it warmed up for a twentieth.
         if training and (training["settings"] == settings or not overwrite):
             _require_same(path, training["settings"], settings)
             logger.info("%s is already trained.", path)

@@ -10,6 +10,9 @@ from torch import nn
 
 from fsl_wfrm.images.augment import Augmentation
 
+PMF_WARM_UP = 10_000
+"""P>M>F warms up for 5 of its 100 epochs, and an epoch is at least 2,000 episodes."""
+
 
 @dataclass(frozen=True)
 class MetaRecipe:
@@ -32,8 +35,8 @@ def plain_rate(lr: float, step: int, steps: int) -> float:
 
 
 def pmf_rate(lr: float, step: int, steps: int) -> float:
-    """timm's cosine over the whole length, with a straight rise in place of its first twentieth."""
-    floor, rise = min(lr, 1e-6), math.ceil(steps / 20)
+    """timm's cosine over the whole length, with a straight rise in place of its start."""
+    floor, rise = min(lr, 1e-6), max(PMF_WARM_UP, math.ceil(steps / 20))
     share = step / rise if step < rise else (1 + math.cos(math.pi * step / steps)) / 2
     return floor + (lr - floor) * share
 
@@ -42,11 +45,11 @@ META_RECIPES = {
     "plain": MetaRecipe(
         partial(torch.optim.Adam, fused=True), lr=2e-5, rate=plain_rate, max_gradient_norm=1.0
     ),
-    # Hu et al., CVPR 2022. Their rate of 5e-4 is for eight episodes a step, and their code
+    # Hu et al., CVPR 2022. Their rate of 5e-5 is for eight episodes a step, and their code
     # divides it by eight for one.
     "pmf": MetaRecipe(
         partial(torch.optim.SGD, momentum=0.9),
-        lr=6.25e-5,
+        lr=6.25e-6,
         rate=pmf_rate,
         augmentation=Augmentation(least_area=0.08, flip=0.5, jitter=0.4, jitters_hue=False),
         learned_scale=10.0,

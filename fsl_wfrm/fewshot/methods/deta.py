@@ -106,7 +106,7 @@ class _DETAState(HeadState):
 
 
 def relevance(regions: Tensor, image_labels: Tensor) -> Tensor:
-    """[R] weights of at most 1: high near a class's other images, and low near other classes."""
+    """[R] weights around 1: high near a class's other images, and low near other classes."""
     images = torch.arange(len(regions), device=regions.device) % len(image_labels)
     labels, units = image_labels[images], F.normalize(regions, dim=1)
     cosines, same_class = units @ units.T, labels[:, None] == labels
@@ -116,8 +116,7 @@ def relevance(regions: Tensor, image_labels: Tensor) -> Tensor:
         strength = (_masked_mean(cosines, others) / _RELEVANCE_TEMPERATURE).exp()
         return strength / (same_class * strength).sum(dim=1)
 
-    weights = share_of_class(same_class & (images[:, None] != images)) / share_of_class(~same_class)
-    return weights / weights.max()
+    return share_of_class(same_class & (images[:, None] != images)) / share_of_class(~same_class)
 
 
 def _local_loss(units: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
