@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fsl_wfrm.adapters.ett import seeded_linear
 from fsl_wfrm.errors import require_between, require_integer
 from fsl_wfrm.fewshot.methods.heads import HeadState
 from fsl_wfrm.fewshot.methods.views import GEOMETRY, Views
@@ -75,7 +76,9 @@ class _DETAState(HeadState):
         super().__init__(labels)
         self.settings = settings
         self.projector = nn.Sequential(
-            _linear(width, _HIDDEN, generator), nn.ReLU(), _linear(_HIDDEN, _PROJECTED, generator)
+            seeded_linear(width, _HIDDEN, generator),
+            nn.ReLU(),
+            seeded_linear(_HIDDEN, _PROJECTED, generator),
         )
         self.region_weights: Tensor | None = None
         self.image_weights: dict[int, Tensor] = {}
@@ -130,11 +133,3 @@ def _local_loss(units: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
 def _masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     """Of each row's chosen entries, or 0 where it has none."""
     return (values * mask).sum(dim=1) / mask.sum(dim=1).clamp(min=1)
-
-
-def _linear(inputs: int, outputs: int, generator: torch.Generator) -> nn.Linear:
-    """As torch starts one, but from the episode's own stream."""
-    layer: nn.Linear = nn.utils.skip_init(nn.Linear, inputs, outputs)
-    for parameter in layer.parameters():
-        nn.init.uniform_(parameter, -(inputs**-0.5), inputs**-0.5, generator)
-    return layer
