@@ -5,7 +5,7 @@ from fsl_wfrm.adapters.ett import ETT
 from fsl_wfrm.adapters.lora import LoRA
 from fsl_wfrm.adapters.scaleshift import ScaleShift
 from fsl_wfrm.adapters.tsa import TSA
-from fsl_wfrm.adapters.weights import AllWeights, LayerNorms
+from fsl_wfrm.adapters.weights import AllWeights, LayerNorms, NormsAndTokens
 from fsl_wfrm.backbones.adaptation import Adaptation
 from fsl_wfrm.dg.algorithms.base import Algorithm, descend
 from fsl_wfrm.fewshot.methods.blend import Blend
@@ -44,6 +44,7 @@ __all__ = [
     "LinearReadout",
     "LoRA",
     "Method",
+    "NormsAndTokens",
     "Perturbation",
     "Prototypes",
     "ProxyAnchor",

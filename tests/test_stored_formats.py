@@ -187,7 +187,7 @@ def test_a_stamped_run_extends_only_the_rows_that_have_not_been_corrected(tiny_b
     options = {"backbone": tiny_backbone, "image_size": 32, "precision": "fp32"}
     options |= {"steps": 12, "way": 3, "shot": 2, "query": 2}
     folder = shutil.copytree(DATA / "v6/run-of-0.1.0", tmp_path / "run")
-    for method, difference in (("deta", "divided_by_maximum is true"),):
+    for method, difference in (("deta", "divided_by_maximum is true"), ("pmf", "AllWeights")):
         with pytest.raises(InputError, match=f"{difference}.*corrected since"):
             evaluate(V1 / "store.h5", method, 2, folder, **options)
     rows = evaluate(V1 / "store.h5", "dipa", 2, folder, **options).summary()

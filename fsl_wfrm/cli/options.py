@@ -26,8 +26,8 @@ Backbone = Annotated[str, option(Pretrained, "backbone")]
 ImageSize = Annotated[int, Option(help="Pixels a side; a multiple of the patch size.")]
 METHODS = (
     "protonet, protonet-euclidean, instant, ett, fgsm-f, wfrm, wfrm-plus, dipa, ln-tune, lora, "
-    "linear-probe, pmf, url, tsa, deta. Add a perturbation as in lora+wfrm, or a setting as in "
-    "fgsm-f@rho=0.51."
+    "linear-probe, pmf, full, url, tsa, deta. Add a perturbation as in lora+wfrm, or a setting "
+    "as in fgsm-f@rho=0.51."
 )
 _STEPS = "Fine-tuning steps.{} [default: the method's; 40 for wfrm]"
 _RATE = "Learning rate.{} [default: the method's; 0.001 for wfrm]"

@@ -66,7 +66,7 @@ def assert_same(encoder, method, losses, features, images=IMAGES):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize("name", ["dipa", "ln-tune", "lora", "pmf"])
+@pytest.mark.parametrize("name", ["dipa", "ln-tune", "lora", "pmf", "full"])
 def test_adapters_start_as_the_identity(name, variant):
     model = tiny_vit(depth=3, **VARIANTS[variant])
     encoder = encoder_of(model)
@@ -75,7 +75,7 @@ def test_adapters_start_as_the_identity(name, variant):
     torch.testing.assert_close(features, model.double()(IMAGES), rtol=0, atol=1e-10)
 
 
-@pytest.mark.parametrize("name", ["ln-tune", "lora", "linear-probe", "pmf"])
+@pytest.mark.parametrize("name", ["ln-tune", "lora", "linear-probe"])
 def test_the_default_rate_is_the_one_that_tuning_chose_and_the_manual_gives(name):
     docs = Path(__file__).parents[2] / "docs"
     for page, before in (("results.md", r"\*\*"), ("methods.md", "at ")):
@@ -158,11 +158,12 @@ def test_dipa_trains_as_hooks_on_timm_do(variant, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_pmf_trains_as_the_whole_timm_model_does(variant, device):
+@pytest.mark.parametrize("name", ["pmf", "full"])
+def test_pmf_and_full_train_as_timms_own_weights_do(name, variant, device):
     """At another size than the model's own, so that positions learn through their resizing."""
     model = tiny_vit(dynamic_img_size=True, **VARIANTS[variant])
     theirs, images = copy.deepcopy(model).double(), IMAGES[..., :24, :24]
-    method = choose_method("pmf", steps=5, lr=1e-3)
+    method = choose_method(name, steps=5, lr=1e-3)
     method = replace(method, views=replace(method.views, skip=0.4))
     draws = method.views.draw(5, 8, torch.Generator().manual_seed(0))
     coins = [tuple(own[0, DRAWS:].tolist()) for own in draws]
@@ -174,8 +175,30 @@ def test_pmf_trains_as_the_whole_timm_model_does(variant, device):
         views = images if skipped else method.views.apply(views, draws[step][:, :DRAWS].double())
         return prototype_loss(theirs(views), theirs(images))
 
-    losses = train(torch.optim.Adam(theirs.parameters(), lr=1e-3), loss, 5)
+    norms = [
+        p for m in theirs.modules() if isinstance(m, torch.nn.LayerNorm) for p in m.parameters()
+    ]
+    tuned = theirs.parameters() if name == "full" else [*norms, theirs.cls_token, theirs.pos_embed]
+    losses = train(torch.optim.Adam(tuned, lr=1e-3), loss, 5)
     assert_same(encoder_of(model, device, 24), method, losses, theirs(images), images)
+
+
+def test_pmf_tunes_all_that_takes_effect_when_every_weight_is_tuned_in_one_autocast_block():
+    """That is how its authors fine-tune."""
+    model = tiny_vit()
+    tuned = Tuner(encoder_of(model), METHODS["pmf"], IMAGES, LABELS, seed=0).adapter().edits
+
+    def features_after_tuning(names):
+        theirs, images = copy.deepcopy(model).requires_grad_(), IMAGES.float()
+        optimiser = torch.optim.Adam(map(theirs.get_parameter, names), lr=0.01)
+        with torch.autocast("cpu", torch.bfloat16):
+            train(optimiser, lambda _: prototype_loss(h := theirs(images), h), 3)
+            return theirs(images)
+
+    whole = features_after_tuning(dict(model.named_parameters()))
+    assert torch.equal(features_after_tuning(tuned), whole)
+    for left_out in tuned:
+        assert not torch.equal(features_after_tuning(tuned.keys() - {left_out}), whole)
 
 
 def test_pmf_flips_half_of_its_batches_and_augments_nine_in_ten():

@@ -9,7 +9,7 @@ from fsl_wfrm.adapters.ett import ETT
 from fsl_wfrm.adapters.lora import LoRA
 from fsl_wfrm.adapters.scaleshift import ScaleShift
 from fsl_wfrm.adapters.tsa import TSA
-from fsl_wfrm.adapters.weights import AllWeights, LayerNorms
+from fsl_wfrm.adapters.weights import AllWeights, LayerNorms, NormsAndTokens
 from fsl_wfrm.backbones import Encoder
 from fsl_wfrm.errors import InputError
 from fsl_wfrm.fewshot.methods.blend import Blend
@@ -110,6 +110,20 @@ def _adadelta(lr: float, **others: Any) -> Schedule:
 
 _ETT = Method(ETT(), Prototypes())
 _COSINE = Prototypes(projection=False)
+_PMF = Method(
+    NormsAndTokens(),
+    _COSINE,
+    schedule=_one_rate(1e-3, steps=100, adapter_weight_decay=0.0),
+    views=Views(
+        translation=0.125,
+        brightness=0.5,
+        saturation=1.0,
+        contrast=0.5,
+        clean_prototypes=True,
+        flip=0.5,
+        skip=0.1,
+    ),
+)
 # docs/results.md has the tuning behind the rates that no paper gives.
 METHODS = {
     "protonet": Method(None, _COSINE, schedule=Schedule(steps=0)),
@@ -136,20 +150,8 @@ METHODS = {
     "ln-tune": Method(LayerNorms(), _COSINE, schedule=_one_rate(3e-3)),
     "lora": Method(LoRA(), _COSINE, schedule=_one_rate(3e-4)),
     "linear-probe": Method(None, Linear(), schedule=_one_rate(3e-3)),
-    "pmf": Method(
-        AllWeights(),
-        _COSINE,
-        schedule=_one_rate(1e-6, steps=100, adapter_weight_decay=0.0),
-        views=Views(
-            translation=0.125,
-            brightness=0.5,
-            saturation=1.0,
-            contrast=0.5,
-            clean_prototypes=True,
-            flip=0.5,
-            skip=0.1,
-        ),
-    ),
+    "pmf": _PMF,
+    "full": replace(_PMF, adapter=AllWeights(), schedule=replace(_PMF.schedule, lr=1e-6)),
     "url": Method(None, Prototypes(), schedule=_adadelta(1.0)),
     "tsa": Method(TSA(), Prototypes(), schedule=_adadelta(1.0, adapter_lr_ratio=0.5)),
     "deta": Method(
@@ -171,7 +173,7 @@ def require_runnable(name: str, method: Method, encoder: Encoder) -> None:
         others = ", ".join(known for known, own in METHODS.items() if not own.lacks(encoder))
         raise InputError(
             f'{name} cannot run on "{encoder.backbone.name}", since it needs {lacking}. Give '
-            f"--method one of those that can: {others}. Add +wfrm to perturb one, as in pmf+wfrm."
+            f"--method one of those that can: {others}. Add +wfrm to perturb one, as in full+wfrm."
         )
     if isinstance(method.views, Regions) and method.schedule.steps <= method.views.warm_up:
         logger.warning(
