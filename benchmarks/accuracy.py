@@ -13,8 +13,9 @@ from fsl_wfrm import InputError, evaluate
 from fsl_wfrm.cli.terminal import show_messages, show_progress
 from fsl_wfrm.episodes.convert import convert
 from fsl_wfrm.parts import DETA, choose_method
-from fsl_wfrm.report.overall import overall_rows
-from fsl_wfrm.report.tables import markdown
+from fsl_wfrm.report.fewshot import datasets_of
+from fsl_wfrm.report.overall import OVERALL, overall_rows
+from fsl_wfrm.report.tables import figure, markdown
 from fsl_wfrm.results import Run, load_run
 
 # Each source's name in Meta-Dataset, by which the paper chooses its rate.
@@ -48,8 +49,8 @@ def seconds(timing: Run) -> dict[str, float]:
 
 def totals(run: Run, baseline: str | None) -> list[dict]:
     """Each method's mean over the sets, from the least accurate up."""
-    rows = run.summary(baseline)
-    return sorted(overall_rows(rows) or rows, key=lambda row: row["accuracy"])
+    rows = overall_rows(run, datasets_of(run, OVERALL), baseline) or run.summary(baseline)
+    return sorted(rows, key=lambda row: row["accuracy"])
 
 
 def table(run: Run, baseline: str, timing: Run | None = None, by_set: bool = True) -> str:
@@ -62,18 +63,13 @@ def table(run: Run, baseline: str, timing: Run | None = None, by_set: bool = Tru
     for total in totals(run, paired):
         method = total["method"]
         own = [*(cells.get((name, method), {}) for name in datasets), total]
-        gain = "" if method == baseline else _figure(total, "gain", "gain_ci95", "+.1f")
-        accuracies = (_figure(row, "accuracy", "ci95", ".1f") for row in own)
+        gain = (
+            "" if method == baseline else figure(total.get("gain"), total.get("gain_ci95"), "+.1f")
+        )
+        accuracies = (figure(row.get("accuracy"), row.get("ci95"), ".1f") for row in own)
         time = f"{times[method]:.1f}" if method in times else ""
         lines.append([f"`{method}`", *accuracies, gain, *[time] * bool(times)])
     return markdown(lines, left=1)
-
-
-def _figure(row: dict, mean: str, half_width: str, style: str) -> str:
-    if row.get(mean) is None:
-        return ""
-    width = "" if row[half_width] is None else f" ± {row[half_width]:{style.lstrip('+')}}"
-    return f"{row[mean]:{style}}{width}"
 
 
 def measure(options: argparse.Namespace, names: list[str], folder: Path | None) -> Run:

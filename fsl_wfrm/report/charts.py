@@ -80,14 +80,14 @@ def curves(run: Run, rows: Sequence[Row], points: Points, label: str) -> bytes:
     return finish(figure, run.manifest.methods, (row["method"] for row in rows))
 
 
-def sensitivity(rows: Sequence[Row], curve: str, spread: str, names: Sequence[str]) -> bytes:
+def sensitivity(rows: Sequence[Row], curve: str, names: Sequence[str]) -> bytes:
     """Accuracy against one setting, whose values are evenly spaced. `curve` is a row's line."""
     values = sorted({row["value"] for row in rows}, key=lambda v: (isinstance(v, str), v))
     figure, panels = panel_grid(list(dict.fromkeys(map(title, rows))), height=2.2, margin=1)
     for dataset, name in dict.fromkeys((title(row), row[curve]) for row in rows):
         own = [row for row in rows if (title(row), row[curve]) == (dataset, name)]
         places, (colour, marker) = [values.index(row["value"]) for row in own], look(names, name)
-        means, errors = [row["accuracy"] for row in own], [row[spread] or 0 for row in own]
+        means, errors = [row["accuracy"] for row in own], [row["ci95"] or 0 for row in own]
         panels[dataset].errorbar(places, means, errors, color=colour, marker=marker, ms=3, lw=1)
         if "criterion" in own[0]:
             panels[dataset].plot(places, [r["criterion"] for r in own], "--", color=colour, lw=1)

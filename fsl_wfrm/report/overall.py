@@ -1,11 +1,13 @@
-"""Figures across datasets or targets: means, ranks and Visual Decathlon's score."""
+"""Figures across datasets or methods: means, ranks and Visual Decathlon's score."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from statistics import fmean
 
 from fsl_wfrm.results.domains import DomainRun
-from fsl_wfrm.results.run import Row
+from fsl_wfrm.results.run import Row, Run
+from fsl_wfrm.results.statistics import META_DATASET, STUDENT
 
 OVERALL = "overall"
 _BASELINE_ERRORS = {
@@ -21,63 +23,86 @@ _BASELINE_ERRORS = {
     "ucf101": 48.80,
 }
 
+IsTied = Callable[[Row, Row], bool]
+"""Whether the second of two rows cannot be told from the first, which is the more accurate."""
 
-def overall_rows(rows: Sequence[Row], name: str = OVERALL) -> list[Row]:
-    """The unweighted mean and the average rank of each method that has every dataset."""
-    datasets = list(dict.fromkeys(row["dataset"] for row in rows))
-    by_method: dict[str, dict[str, Row]] = {}
-    for row in rows:
-        by_method.setdefault(row["method"], {})[row["dataset"]] = row
-    complete = {method: own for method, own in by_method.items() if len(own) == len(datasets)}
+
+def overall_rows(
+    run: Run,
+    datasets: Sequence[str],
+    baseline: str | None = None,
+    interval: str = STUDENT,
+    name: str = OVERALL,
+) -> list[Row]:
+    """The unweighted mean and the average rank of each method that has all these datasets."""
+    found = (run.row(name, datasets, method, baseline, interval) for method in run.methods())
+    totals = [row for row in found if row]
+    ranks = []
+    for dataset in datasets:
+        rows = [run.row(dataset, [dataset], total["method"], None, interval) for total in totals]
+        ranks.append(tied_ranks(rows, tie_rule(run, [dataset], interval)))
+    return [row | {"rank": fmean(own[row["method"]] for own in ranks)} for row in totals]
+
+
+def overall_published_rows(rows: Sequence[Row], name: str = OVERALL) -> list[Row]:
+    """The same by the leaderboard's rules, from every method's figures on every dataset."""
     ranks = [
-        tied_ranks([(own[key]["accuracy"], own[key]["ci95"] or 0) for own in complete.values()])
-        for key in datasets
+        tied_ranks([row for row in rows if row["dataset"] == dataset], _is_tied_unpaired)
+        for dataset in dict.fromkeys(row["dataset"] for row in rows)
     ]
-
-    result = []
-    for position, (method, by_dataset) in enumerate(complete.items()):
-        own = list(by_dataset.values())
-        row = {"dataset": name, "method": method, "episodes": sum(r["episodes"] for r in own)}
-        row["accuracy"], row["ci95"] = _combined(own, "accuracy", "ci95")
-        if "gain" in own[0]:
-            row["gain"], row["gain_ci95"] = _combined(own, "gain", "gain_ci95")
-        row["rank"] = fmean(rank[position] for rank in ranks)
-        if any(r.get("partial") for r in own):
-            row["partial"] = True
-        result.append(row)
-    return result
+    totals = []
+    for method in dict.fromkeys(row["method"] for row in rows):
+        own = [row for row in rows if row["method"] == method]
+        total = {"dataset": name, "method": method, "accuracy": fmean(r["accuracy"] for r in own)}
+        total["ci95"] = math.hypot(*(row["ci95"] for row in own)) / len(own)
+        totals.append(total | {"rank": fmean(rank[method] for rank in ranks)})
+    return totals
 
 
-def _combined(rows: Sequence[Row], mean: str, half_width: str) -> tuple[float | None, float | None]:
-    """Datasets are independent, so their half-widths add in quadrature."""
-    means, widths = ([row[key] for row in rows] for key in (mean, half_width))
-    return (
-        None if None in means else fmean(means),
-        None if None in widths else math.hypot(*widths) / len(rows),
-    )
+def tied_ranks(rows: Sequence[Row], is_tied: IsTied) -> dict[str, float]:
+    """By method. The best that is left shares its rank with those that are tied with it.
 
-
-def tied_ranks(results: Sequence[tuple[float, float]]) -> list[float]:
-    """Meta-Dataset's ranks, from means and half-widths.
-
-    The best method that is left shares its rank with all that an unpaired z-test cannot tell
-    from it. Ties do not chain.
+    Ties do not chain.
     """
-    ranks, left = [0.0] * len(results), list(range(len(results)))
-    while left:
-        best, width = results[max(left, key=lambda index: results[index][0])]
-        tied = [i for i in left if best - results[i][0] <= math.hypot(width, results[i][1])]
-        for index in tied:
-            ranks[index] = len(results) - len(left) + (len(tied) + 1) / 2
-        left = [index for index in left if index not in tied]
+    ranks: dict[str, float] = {}
+    while left := [row for row in rows if row["method"] not in ranks]:
+        tied = best_and_ties(left, is_tied)
+        ranks |= dict.fromkeys(tied, len(ranks) + (len(tied) + 1) / 2)
     return ranks
 
 
-def overall_dg_rows(run: DomainRun, baseline: str | None = None) -> list[Row]:
+def best_and_ties(rows: Sequence[Row], is_tied: IsTied) -> list[str]:
+    best = max(rows, key=lambda row: row["accuracy"])
+    return [row["method"] for row in rows if row is best or is_tied(best, row)]
+
+
+def tie_rule(run: Run, datasets: Sequence[str], interval: str) -> IsTied:
+    """For rows of the mean over `datasets`."""
+    is_unpaired = interval == META_DATASET
+    return _is_tied_unpaired if is_unpaired else partial(_is_tied_paired, run, datasets)
+
+
+def _is_tied_paired(run: Run, datasets: Sequence[str], best: Row, other: Row) -> bool:
+    paired = run.gain(datasets, best["method"], other["method"], STUDENT)
+    if paired is None:
+        return _is_tied_unpaired(best, other)
+    gain, half_width = paired
+    return gain <= (half_width or 0)
+
+
+def _is_tied_unpaired(best: Row, other: Row) -> bool:
+    half_width = math.hypot(best["ci95"] or 0, other["ci95"] or 0)
+    return bool(best["accuracy"] - other["accuracy"] <= half_width)
+
+
+def overall_dg_rows(
+    run: DomainRun, baseline: str | None = None, interval: str = STUDENT
+) -> list[Row]:
     """Each seed's mean over the targets, for the seeds that have them all."""
     targets = run.manifest.targets
     methods = run.manifest.methods if targets else ()
-    rows = [row for method in methods if (row := run.row(OVERALL, targets, method, baseline))]
+    found = (run.row(OVERALL, targets, method, baseline, interval) for method in methods)
+    rows = [row for row in found if row]
     if all(run.manifest.datasets[t].get("decathlon") and t in _BASELINE_ERRORS for t in targets):
         for row in rows:
             seeds = run.by_seed(targets, row["method"]).values()

@@ -19,25 +19,29 @@ _STYLE: dict[Any, Any] = {
 }
 
 
-def plots(run: Run, baseline: str | None, projection: str | None) -> list[tuple[str, bytes]]:
+def plots(
+    run: Run, baseline: str | None, projection: str | None, interval: str
+) -> list[tuple[str, bytes]]:
     if not run.summary():
         return []
     with mpl.rc_context(_STYLE):
         if isinstance(run, DomainRun):
-            return list(_dg(run, projection or "pca"))
+            return list(_dg(run, projection or "pca", interval))
         baseline = baseline or next(iter(run.manifest.methods))
-        return list(_fewshot(run, baseline, projection or "tsne"))
+        return list(_fewshot(run, baseline, projection or "tsne", interval))
 
 
-def _fewshot(run: Run, baseline: str, projection: str) -> Iterator[tuple[str, bytes]]:
-    rows = run.summary(baseline)
+def _fewshot(
+    run: Run, baseline: str, projection: str, interval: str
+) -> Iterator[tuple[str, bytes]]:
+    rows = run.summary(baseline, interval)
     yield "Intervals", charts.intervals(run, rows, "accuracy", "ci95", "Accuracy (%)")
     if gains := [row for row in rows if row["method"] != baseline and row["gain"] is not None]:
         label = f"Points over {baseline}, on the same episodes"
         yield "Paired gains", charts.intervals(run, gains, "gain", "gain_ci95", label)
-    for setting, own in _by_setting(run).items():
+    for setting, own in _by_setting(run, interval).items():
         names = list(dict.fromkeys(row["curve"] for row in own))
-        yield f"Sensitivity to {setting}", charts.sensitivity(own, "curve", "ci95", names)
+        yield f"Sensitivity to {setting}", charts.sensitivity(own, "curve", names)
     label = "Support images in the class"
     yield "Accuracy by shot", charts.curves(run, rows, charts.by_shot, label)
     yield "Accuracy by way", charts.curves(run, rows, charts.by_way, "Classes in the episode")
@@ -49,11 +53,11 @@ def _fewshot(run: Run, baseline: str, projection: str) -> Iterator[tuple[str, by
             yield caption, charts.scatter(panels, classes, projection)
 
 
-def _dg(run: DomainRun, projection: str) -> Iterator[tuple[str, bytes]]:
-    rows, label = run.summary(), "Accuracy (%), with its standard error"
-    yield "Targets", charts.intervals(run, rows, "accuracy", "standard_error", label)
-    for setting, own in _by_setting(run).items():
-        chart = charts.sensitivity(own, "method", "standard_error", [*run.manifest.methods])
+def _dg(run: DomainRun, projection: str, interval: str) -> Iterator[tuple[str, bytes]]:
+    rows, label = run.summary(interval=interval), "Accuracy (%), with its 95% interval"
+    yield "Targets", charts.intervals(run, rows, "accuracy", "ci95", label)
+    for setting, own in _by_setting(run, interval).items():
+        chart = charts.sensitivity(own, "method", [*run.manifest.methods])
         yield f"Sensitivity to {setting}: target solid, selection dashed", chart
 
     # The first seed stands for each row. A target's two classifiers share one training.
@@ -71,6 +75,6 @@ def _dg(run: DomainRun, projection: str) -> Iterator[tuple[str, bytes]]:
             yield f"{_PROJECTIONS[projection]} of the features of {target}", chart
 
 
-def _by_setting(run: Run) -> dict[str, list[Row]]:
-    rows = run.sensitivity()
+def _by_setting(run: Run, interval: str) -> dict[str, list[Row]]:
+    rows = run.sensitivity(interval)
     return {row["setting"]: [r for r in rows if r["setting"] == row["setting"]] for row in rows}

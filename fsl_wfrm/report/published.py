@@ -68,6 +68,10 @@ PUBLISHED = {
 """Accuracy and 95% half-width, by source, method and dataset. All trained on ImageNet alone."""
 
 ON_THE_PAPERS_BACKBONE = ("eTT", "FGSM-F", "WFRM")
+NOTES = {
+    "eTT": "eTT's figures appear to be quoted from eTT's own paper, not rerun, so the gains over "
+    "them may owe something to other differences than the perturbation."
+}
 
 _STANDARD = {
     "split": "test",

@@ -1,22 +1,14 @@
-"""Rows of cells as plain text, Markdown, LaTeX or CSV."""
+"""Rows of cells as plain text, Markdown or CSV."""
 
 import csv
 import io
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 # An underscore inside a word is inert. A colon, or www's dot, can start a link or an emoji.
 _MARKDOWN = re.compile(r"(?i)[\\`*\[\]<>&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.")
-_LATEX = {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "±": r"$\pm$",
-    "[": "{[}",
-    **{mark: f"${mark}$" for mark in "<>|"},
-    **{mark: f"\\{mark}" for mark in "&%$#_{}"},
-}
 
 
 @dataclass(frozen=True)
@@ -26,46 +18,41 @@ class Table:
     """The header, then the rows."""
     text_columns: int = 1
     note: str = ""
+    bold: Collection[tuple[int, int]] = ()
+    """Cells, by their line and column."""
+    spans: Sequence[str] = ()
+    """A heading above each column's own, which its neighbours may share."""
+
+    @property
+    def header(self) -> list[str]:
+        """On one line."""
+        pairs = zip_longest(self.spans, self.lines[0])
+        return [", ".join(filter(None, pair)) for pair in pairs]
 
     def as_text(self) -> str:
-        parts = printable(self.title), aligned(self.lines, self.text_columns), printable(self.note)
-        return "\n".join(filter(None, parts))
+        grid = aligned([self.header, *self.lines[1:]], self.text_columns)
+        return "\n".join(filter(None, [printable(self.title), grid, printable(self.note)]))
 
     def as_markdown(self) -> str:
         def escape(text: str) -> str:
             return _MARKDOWN.sub(r"\\\g<0>", printable(text))
 
-        cells = [[escape(cell) for cell in line] for line in self.lines]
+        cells = [[escape(cell) for cell in line] for line in [self.header, *self.lines[1:]]]
+        for line, column in self.bold:
+            cells[line][column] = f"**{cells[line][column]}**"
         parts = escape(self.title), markdown(cells, self.text_columns), escape(self.note)
         return "\n\n".join(filter(None, parts))
-
-    def as_latex(self) -> str:
-        def escape(text: str) -> str:
-            return printable(text).translate(str.maketrans(_LATEX))
-
-        header, *body = (" & ".join(map(escape, line)) for line in self.lines)
-        return "\n".join(
-            [
-                r"\begin{table}",
-                r"\centering",
-                rf"\caption{{{escape(f'{self.title}. {self.note}')}}}",
-                rf"\begin{{tabular}}{{l{'r' * (len(self.lines[0]) - 1)}}}",
-                r"\hline",
-                rf"{header} \\",
-                r"\hline",
-                *(rf"{line} \\" for line in body),
-                r"\hline",
-                r"\end{tabular}",
-                r"\end{table}",
-            ]
-        )
 
 
 def figure(mean: float | None, spread: float | None = None, style: str = ".2f") -> str:
     """A cell such as "81.20 ± 0.45", without what is missing."""
     if mean is None:
         return ""
-    return format(mean, style) + ("" if spread is None else f" ± {spread:.2f}")
+    if spread is None:
+        return format(mean, style)
+    digits = int(style[-2])
+    least = 10**-digits if spread else 0  # Rounding must not claim certainty.
+    return f"{mean:{style}} ± {max(spread, least):.{digits}f}"
 
 
 def span(counts: Iterable[int]) -> str:

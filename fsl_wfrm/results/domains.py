@@ -2,17 +2,16 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
-from fsl_wfrm.errors import require_choice
 from fsl_wfrm.results.log import Trial, once_each
 from fsl_wfrm.results.manifest import Manifest
 from fsl_wfrm.results.run import Row, Run
-from fsl_wfrm.results.statistics import mean_and_ci95
+from fsl_wfrm.results.statistics import STUDENT, Estimate, mean_and_ci95, rule_of_three
 
 
 def row_name(method: str, suffix: str) -> str:
@@ -52,27 +51,20 @@ class DomainRun(Run):
         """The selected trials' percent correct on the target, by the seed's index."""
         return {trial.index: trial.accuracy or 0.0 for trial in self.selected(dataset, method)}
 
+    def baselines(self) -> list[str]:
+        bare = [name.partition("@")[0] for name in self.manifest.methods]
+        return list(dict.fromkeys([*bare, *self.manifest.methods]))
+
     def baseline_of(self, method: str, baseline: str) -> str:
         """`baseline`, under the same rule or classifier as `method` unless it names its own."""
         alike = row_name(baseline, method.partition("@")[2])
         return alike if alike in self.manifest.methods else baseline
 
-    def summary(self, baseline: str | None = None) -> list[Row]:
-        if baseline is not None:
-            known = [*(name.partition("@")[0] for name in self.manifest.methods)]
-            require_choice("baseline", baseline, dict.fromkeys([*known, *self.manifest.methods]))
-        rows = (
-            self.row(dataset, [dataset], method, baseline)
-            for dataset, methods in self.manifest.planned.items()
-            for method in methods
-        )
-        return [row for row in rows if row]
-
-    def sensitivity(self) -> list[Row]:
+    def sensitivity(self, interval: str = STUDENT) -> list[Row]:
         """For each listed value, the accuracy when selection is left to choose the rest."""
         return [
             {"dataset": dataset, "method": method, "setting": setting, "value": value}
-            | _figures([trial.accuracy or 0 for trial in trials])
+            | _figures([trial.accuracy or 0 for trial in trials], trials, interval)
             | {"criterion": fmean(trial.criterion or 0 for trial in trials)}
             for dataset, methods in self.manifest.planned.items()
             for method in methods
@@ -110,29 +102,49 @@ class DomainRun(Run):
         seeds = sorted(set.intersection(*map(set, own.values())))
         return {seed: {target: own[target][seed] for target in targets} for seed in seeds}
 
-    def row(self, name: str, targets: list[str], method: str, baseline: str | None) -> Row | None:
-        """The figures of each seed's mean over `targets`, if any seed has them all."""
-
-        def means(of: str) -> dict[int, float]:
-            return {seed: fmean(own.values()) for seed, own in self.by_seed(targets, of).items()}
-
-        if not (own := means(method)):
-            return None
-        row = {"dataset": name, "method": method} | _figures(list(own.values()))
+    def row(
+        self, name: str, datasets: Sequence[str], method: str, baseline: str | None, interval: str
+    ) -> Row:
+        """The figures of each seed's mean over the targets. Empty if no seed has them all."""
+        means = self._means(datasets, method)
+        if not means:
+            return {}
+        trials = self._trials(datasets, method, means)
+        row = {"dataset": name, "method": method} | _figures([*means.values()], trials, interval)
         if baseline is not None:
-            base = means(self.baseline_of(method, baseline))
-            gains = [own[seed] - base[seed] for seed in own if seed in base]
-            paired = _figures(gains) if gains else {}
+            paired = self._paired(datasets, method, self.baseline_of(method, baseline), interval)
             row["gain"], row["gain_ci95"] = paired.get("accuracy"), paired.get("ci95")
             row["gain_standard_error"] = paired.get("standard_error")
-        trials = [t for target in targets for t in self.selected(target, method) if t.index in own]
         trained = [trial.criterion or 0 for trial in trials if trial.step]
         row["criterion"] = fmean(trained) if trained else None
         return row
 
+    def gain(
+        self, datasets: Sequence[str], method: str, baseline: str, interval: str
+    ) -> Estimate | None:
+        paired = self._paired(datasets, method, baseline, interval)
+        return (paired["accuracy"], paired["ci95"]) if paired else None
 
-def _figures(values: Sequence[float]) -> Row:
-    """Student's interval, and DomainBed's standard error, which has the population's σ."""
-    mean, half_width = mean_and_ci95(values, student=True)
+    def _paired(self, targets: Sequence[str], method: str, baseline: str, interval: str) -> Row:
+        own, base = self._means(targets, method), self._means(targets, baseline)
+        gains = {seed: own[seed] - base[seed] for seed in own if seed in base}
+        trials = [] if method == baseline else self._trials(targets, method, gains)
+        return _figures([*gains.values()], trials, interval) if gains else {}
+
+    def _means(self, targets: Sequence[str], method: str) -> dict[int, float]:
+        return {seed: fmean(own.values()) for seed, own in self.by_seed(targets, method).items()}
+
+    def _trials(self, targets: Sequence[str], method: str, seeds: Container[int]) -> list[Trial]:
+        return [t for target in targets for t in self.selected(target, method) if t.index in seeds]
+
+
+def _figures(values: Sequence[float], trials: Sequence[Trial], interval: str) -> Row:
+    """With DomainBed's standard error, which has the population's σ.
+
+    Every seed is scored on the same images, so their sampling adds nothing to the spread. But seeds
+    that agree on the few images of these `trials` could still differ on rarer ones.
+    """
+    floor = rule_of_three(sum(trial.total for trial in trials)) if trials else 0
+    mean, half_width = mean_and_ci95(values, interval, floor)
     error = pstdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
     return {"episodes": len(values), "accuracy": mean, "ci95": half_width, "standard_error": error}

@@ -1,16 +1,16 @@
 """A few-shot run: its scores, and their summary."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import groupby, islice
+from operator import sub
 from typing import Any
 
 from fsl_wfrm.errors import InputError, require_choice
 from fsl_wfrm.results.log import Score, once_each
 from fsl_wfrm.results.manifest import Manifest
 from fsl_wfrm.results.names import join_name, parse_name, stored_name
-from fsl_wfrm.results.statistics import mean_and_ci95
+from fsl_wfrm.results.statistics import INTERVALS, STUDENT, Estimate, mean_of_means, sampling_floor
 
 Row = dict[str, Any]
 
@@ -33,39 +33,77 @@ class Run:
         """Percent correct, by episode index."""
         return {score.index: score.accuracy for score in self.scores_of(dataset, method)}
 
+    def methods(self) -> list[str]:
+        """Those that are planned, in order."""
+        return list(dict.fromkeys(name for own in self.manifest.planned.values() for name in own))
+
+    def baselines(self) -> list[str]:
+        """What a baseline can be called."""
+        return list(self.manifest.methods)
+
+    def baseline_of(self, method: str, baseline: str) -> str:
+        return baseline
+
     def gains(self, dataset: str, method: str, baseline: str) -> list[float]:
         """The differences on the episodes that both methods have."""
-        own, base = self.accuracies(dataset, method), self.accuracies(dataset, baseline)
-        return [own[index] - base[index] for index in own if index in base]
+        return [a.accuracy - b.accuracy for a, b in self._pairs(dataset, method, baseline)]
 
-    def summary(self, baseline: str | None = None) -> list[Row]:
-        """The rows of `fsl-wfrm report --format json`.
+    def summary(self, baseline: str | None = None, interval: str = STUDENT) -> list[Row]:
+        """The rows of `fsl-wfrm report --format json`, whose flags these arguments are.
 
         With a `baseline`, gains are paired over the episodes that both methods have.
         """
+        require_choice("interval", interval, INTERVALS)
         if baseline is not None:
-            baseline = stored_name(baseline, self.manifest.methods)
-            require_choice("baseline", baseline, self.manifest.methods)
-        rows, interval = [], partial(mean_and_ci95, student=self.is_disjoint)
-        for dataset, methods in self.manifest.planned.items():
-            for method in methods:
-                own = self.accuracies(dataset, method)
-                if not own:
-                    continue
-                row: Row = {"dataset": dataset, "method": method, "episodes": len(own)}
-                row["accuracy"], row["ci95"] = interval(list(own.values()))
-                if baseline is not None:
-                    gains = self.gains(dataset, method, baseline)
-                    row["gain"], row["gain_ci95"] = interval(gains) if gains else (None, None)
-                if self.manifest.datasets[dataset].get("partial"):
-                    row["partial"] = True
-                rows.append(row)
-        return rows
+            baseline = stored_name(baseline, self.baselines())
+            require_choice("baseline", baseline, self.baselines())
+        rows = (
+            self.row(dataset, [dataset], method, baseline, interval)
+            for dataset, methods in self.manifest.planned.items()
+            for method in methods
+        )
+        return [row for row in rows if row]
 
-    def sensitivity(self) -> list[Row]:
+    def row(
+        self, name: str, datasets: Sequence[str], method: str, baseline: str | None, interval: str
+    ) -> Row:
+        """The figures of the unweighted mean over `datasets`. Empty if the method lacks one."""
+        groups = [self.scores_of(dataset, method) for dataset in datasets]
+        if not all(groups):
+            return {}
+        row: Row = {"dataset": name, "method": method, "episodes": sum(map(len, groups))}
+        samples = [[score.accuracy for score in own] for own in groups]
+        floors = [sampling_floor([(score.correct, score.query) for score in own]) for own in groups]
+        row["accuracy"], row["ci95"] = mean_of_means(samples, interval, floors)
+        if baseline is not None:
+            gain = self.gain(datasets, method, baseline, interval)
+            row["gain"], row["gain_ci95"] = gain or (None, None)
+        if any(self.manifest.datasets[dataset].get("partial") for dataset in datasets):
+            row["partial"] = True
+        return row
+
+    def gain(
+        self, datasets: Sequence[str], method: str, baseline: str, interval: str
+    ) -> Estimate | None:
+        """The paired difference of two such means, if every dataset has a pair."""
+        samples, floors = [], []
+        for dataset in datasets:
+            pairs = self._pairs(dataset, method, baseline)
+            if not pairs:
+                return None
+            samples.append([a.accuracy - b.accuracy for a, b in pairs])
+            differences = [(list(map(sub, a.correct, b.correct)), a.query) for a, b in pairs]
+            floors.append(0 if method == baseline else sampling_floor(differences))
+        return mean_of_means(samples, interval, floors)
+
+    def _pairs(self, dataset: str, method: str, baseline: str) -> list[tuple[Score, Score]]:
+        base = {score.index: score for score in self.scores_of(dataset, baseline)}
+        return [(s, base[s.index]) for s in self.scores_of(dataset, method) if s.index in base]
+
+    def sensitivity(self, interval: str = STUDENT) -> list[Row]:
         """The rows of a sweep, with their `setting`, its `value`, and the `curve` they lie on."""
         curves: dict[tuple[str, str, str], list[Row]] = {}
-        for row in self.summary():
+        for row in self.summary(interval=interval):
             with suppress(InputError):  # A stored name can be anything.
                 base, settings = parse_name(row["method"])
                 for setting, value in settings.items():

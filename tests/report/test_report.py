@@ -1,8 +1,6 @@
 import base64
 import json
 import re
-import shutil
-import subprocess
 from dataclasses import replace
 from xml.etree import ElementTree
 
@@ -48,21 +46,26 @@ def test_programs_get_only_measured_rows_unless_they_ask():
     assert json.loads(render(RUN, "json")) == RUN.summary()
     rows = json.loads(render(RUN, "json", "ett", overall=True, published=True))
     ett, wfrm = (row for row in rows if row["dataset"] == "overall")  # "late" lacks a dataset.
-    assert (ett["accuracy"], ett["rank"], wfrm["rank"]) == (40, 2, 1)
+    assert (ett["accuracy"], ett["rank"], wfrm["rank"]) == (40, 1.75, 1.25)
     assert (wfrm["accuracy"], wfrm["gain"], wfrm["episodes"]) == (70, 30, 4)
-    assert wfrm["ci95"] == pytest.approx(1.96 * (50 + 50) ** 0.5 / 2)
+    assert wfrm["ci95"] == pytest.approx(4.3027 * (100 + 100) ** 0.5 / 2, abs=1e-3)  # 2 degrees.
+    customary = json.loads(render(RUN, "json", overall=True, interval="meta-dataset"))[-1]
+    assert customary["ci95"] == pytest.approx(1.96 * (50 + 50) ** 0.5 / 2)
     published = [row for row in rows if "published" in row]
     assert {row["dataset"] for row in published} == {"dtd"}
     assert [(r["accuracy"], r["differs"]) for r in published if r["method"] == "WFRM"] == [
         (89.04, [])
     ]
+    assert [row["method"] for row in published if "not rerun" in row.get("note", "")] == ["eTT"]
 
 
 @pytest.mark.parametrize("style", ["table", "markdown", "latex", "html"])
 def test_people_get_published_figures_marked_and_flagged(style):
     text = render(Run(replace(MANIFEST, launches=[]), SCORES), style, "ett")
-    for expected in ("90.00", "+20.00", "overall", "Published, not measured", "89.04", "712-class"):
+    for expected in ("90.00", "+20.00", "Published, not measured", "89.04", "712-class"):
         assert expected in text
+    assert "not rerun" in text
+    assert "interval over 600 episodes" in text
     unofficial = Run(replace(MANIFEST, datasets={"dtd": {}, ODD: {}}), SCORES)
     assert "89.04" not in render(unofficial, style)
 
@@ -94,26 +97,6 @@ def test_the_curves_bin_by_doubling():
     score = Score("d", "m", 0, (1, 2, 3, 4, 9), 10, (1, 2, 3, 5, 10), 0)
     assert charts.binned(charts.by_shot(score)) == [(1, 10), (2, 20), (3.5, 40), (9, 100)]
     assert charts.binned(charts.by_way(score)) == [(5, 42)]
-
-
-@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
-def test_the_latex_compiles(tmp_path):
-    body = render(RUN, "latex", "ett")
-    (tmp_path / "t.tex").write_text(
-        f"\\documentclass{{article}}\\begin{{document}}\n{body}\n\\end{{document}}"
-    )
-    command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "t.tex"]
-    assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == 0
-
-
-def test_latex_escapes_names():
-    rows = [line for line in render(RUN, "latex").splitlines() if "x" in line and "$" in line]
-    assert rows == [r"$<$b$>$\$x\_1 \& 5\% & 10.00 $\pm$ 0.00 & 50.00 $\pm$ 13.86 &  \\"]
-    marks = Table("~", [["a", "b"], ["[1]\\^{#}", "|\n\n"]], note="50%").as_latex().splitlines()
-    assert marks[2] == r"\caption{\textasciitilde{}. 50\%}"
-    assert marks[7] == (
-        r"{[}1]\textbackslash{}\textasciicircum{}\{\#\} & $|$\textbackslash{}n\textbackslash{}n \\"
-    )
 
 
 PIECES = [*"\\`*_[]()<>&~$|!#:ax1 é", "**", "<img src=x>", "[a](http://b.c)", "&amp;", "www.a.bc"]

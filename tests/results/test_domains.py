@@ -1,6 +1,8 @@
 """Selection and statistics, on trials whose answers are plain to see."""
 
+import html
 import json
+from dataclasses import replace
 
 import pytest
 from scipy import stats
@@ -59,6 +61,22 @@ def test_errors_and_paired_gains(run):
 def test_the_overall_error_is_over_seeds(run):
     (row,) = overall_dg_rows(run)
     assert (row["method"], row["accuracy"], row["standard_error"]) == ("wfrm", 55, 0)
+    assert row["ci95"] == pytest.approx(100 * 3 / 600)  # Equal seeds, each of 200 images.
+
+
+@pytest.mark.parametrize("style", ["table", "markdown", "latex", "html"])
+def test_tables_show_students_interval_over_seeds(style, run):
+    text = html.unescape(render(run, style, "erm")).replace(r"$\pm$", "±").replace("\\", "")
+    assert f"70.00 ± {stats.t.ppf(0.975, 2) * stats.sem([60, 70, 80]):.2f}" in text
+    assert f"+3.00 ± {stats.t.ppf(0.975, 1) * stats.sem([2, 4]):.2f}" in text
+    assert "Student's 95% interval over seeds" in text
+
+
+def test_a_row_that_saw_the_targets_labels_is_never_the_best(run):
+    trials = [replace(t, correct=100) if "@" in t.method else t for t in run.trials]
+    lines = render(DomainRun(run.manifest, trials), "latex").splitlines()
+    bold = [line.split(" & ")[0] for line in lines if "textbf" in line]
+    assert bold == ["WFRM", "ERM"]
 
 
 def test_sensitivity_holds_one_setting_still(run):
@@ -70,7 +88,7 @@ def test_sensitivity_holds_one_setting_still(run):
 @pytest.mark.parametrize("style", FORMATS)
 def test_every_format_says_where_the_oracle_was_used(style, run):
     text = render(run, style, "erm")
-    assert "wfrm@oracle" in text
+    assert ("WFRM (oracle)" if style == "latex" else "wfrm@oracle") in text
     assert style in ("json", "csv") or "labels, so are optimistic" in text
 
 
