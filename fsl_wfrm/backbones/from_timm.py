@@ -73,7 +73,9 @@ def load_timm(
         require_fit(str(file.path) if file else source, architecture, missing, extra)
     pixels = timm.data.resolve_model_data_config(model)
     conventions = Conventions(mean=tuple(pixels["mean"]), std=tuple(pixels["std"]))
-    description = {"type": "timm", "name": architecture, "arguments": arguments}
+    # Paths say where the weights came from, and are no part of the network.
+    lasting = {k: v for k, v in arguments.items() if k not in ("checkpoint_path", "cache_dir")}
+    description = {"type": "timm", "name": architecture, "arguments": lasting}
     return Backbone(
         source,
         model,

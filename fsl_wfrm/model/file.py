@@ -226,9 +226,8 @@ class ModelFile:
         """The first backbone that has the stored fingerprint, of those that the file leads to."""
         stored, size = self.description["backbone"], self.description["preprocessing"]["image_size"]
         name, architecture = stored["name"], stored["architecture"] or {}
-        pooler_output = architecture.get("type") == "transformers" and not architecture.get(
-            "mean_patch"
-        )
+        is_transformers = architecture.get("type") == "transformers"
+        pooler_output = is_transformers and not architecture.get("mean_patch")
         names = find_sources(stored["source"], self.path.parent) if source is None else [source]
         # A repository's history can be rewritten, and a cache or a mirror may hold another commit.
         commits = dict.fromkeys([stored["commit"], None])

@@ -38,6 +38,11 @@ def with_architecture(folder):
     return "secret-weights/last.ckpt@architecture=secret-weights/net"
 
 
+def with_a_path_for_timm(folder):
+    save_timm_folder(folder / "net", "test_resnet")
+    return f"secret-weights/net@cache_dir={folder / 'net'}"
+
+
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     for name in ("secret-weights", "secret-models"):
@@ -52,7 +57,9 @@ def assert_keeps_secrets(path, tmp_path):
         assert name.encode() not in content
 
 
-@pytest.mark.parametrize("save", [lone_file, transformers_folder, with_architecture])
+@pytest.mark.parametrize(
+    "save", [lone_file, transformers_folder, with_architecture, with_a_path_for_timm]
+)
 def test_a_model_or_its_whole_project_can_move(
     save, project, tiny, toy_images, tmp_path, monkeypatch
 ):

@@ -81,11 +81,13 @@ def test_they_are_tuned_and_reloaded(make, tiny, toy_images, tmp_path):
         assert np.array_equal(loaded.predict_proba(QUERIES), expected)
 
 
-def test_the_mean_patch_is_exported(tiny, toy_images, tmp_path):
+def test_the_mean_patch_is_exported_with_none_of_the_owners_folders(tiny, toy_images, tmp_path):
     saved(CLASSIFIERS["clip"], tmp_path / "backbone")
     classifier = tiny(method="protonet", backbone=tmp_path / "backbone", steps=None, lr=None)
     exported = run_onnx(classifier.fit(toy_images), tmp_path / "m.onnx", QUERIES)
     np.testing.assert_allclose(exported, classifier.predict_proba(QUERIES), atol=1e-4)
+    for folder in (tmp_path.name, tmp_path.parent.name, "site-packages"):
+        assert folder.encode() not in (tmp_path / "m.onnx").read_bytes()
 
 
 def test_a_tower_that_lacks_a_tensor_is_refused_without_blaming_the_network(tmp_path):
