@@ -37,7 +37,8 @@ def test_each_pick_adds_the_most_cover():
 
 def test_a_rare_class_is_found_in_a_pool_too_large_to_compare_whole():
     features, labels = clumps([2000, 2000, 1000, 40])
-    assert labels[choose(features, [64], 12)].tolist().index(3) == 11
+    common = torch.arange(0, 5000, 450)[:11]
+    assert 3 in labels[choose(features, [64], 4, labelled=common)]
 
 
 def test_doubt_comes_before_size():
