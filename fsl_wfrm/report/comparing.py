@@ -7,7 +7,8 @@ from types import ModuleType
 
 from fsl_wfrm.errors import InputError
 from fsl_wfrm.results import load_run
-from fsl_wfrm.results.manifest import Json, Manifest
+from fsl_wfrm.results.manifest import Manifest
+from fsl_wfrm.results.migrations import Json
 from fsl_wfrm.results.run import Row, Run
 
 _SAMPLING = ("protocol", "way", "shot", "query")

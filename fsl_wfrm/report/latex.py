@@ -31,6 +31,7 @@ _NAMES = {
     "lora": "LoRA",
     "linear-probe": "Linear probe",
     "pmf": "P>M>F",
+    "full": "Full fine-tuning",
     **{name: name.upper() for name in ("wfrm", "fgsm", "fgsm-f", "pgd", "dipa", "url", "tsa")},
     **{f"{name}-pixels": f"{name.upper()} on pixels" for name in ("wfrm", "fgsm", "pgd")},
     "deta": "DETA",
@@ -97,8 +98,8 @@ def as_latex(table: Table) -> str:
     named = [list(map(readable, table.lines[0]))]
     named += [[*map(readable, line[:left]), *line[left:]] for line in table.lines[1:]]
     header, *body = cells = [[_escaped(cell) for cell in line] for line in named]
-    for line, column in table.bold:
-        cells[line][column] = rf"\textbf{{\boldmath {cells[line][column]}}}"
+    for row, column in table.bold:
+        cells[row][column] = rf"\textbf{{\boldmath {cells[row][column]}}}"
     rows = []
     for line, previous in zip(body, [None, *body], strict=False):
         if left > 1 and previous and line[0] != previous[0]:

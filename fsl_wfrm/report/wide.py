@@ -22,7 +22,8 @@ def wide_tables(
     kind: ModuleType, blocks: Sequence[Block], interval: str, spell: Spell, *, marks_best: bool
 ) -> list[Table]:
     """`kind` is the module `fewshot` or `dg`, and `spell` gives a name as captions show it."""
-    accuracies, gains, times, best = [], [], [], []
+    accuracies, gains, times = [], [], []
+    best: list[Cell] = []
     for block in blocks:
         rows = _comparable_rows(kind, block, blocks)
         for row in rows:
