@@ -33,7 +33,7 @@ from tests.helpers import DEVICES, picture, save_timm_folder, tiny_vit
 IMAGES = torch.randn(6, 3, SIZE, SIZE, generator=torch.Generator().manual_seed(0))
 LABELS = torch.tensor([0, 1, 2, 0, 1, 1])
 QUERIES = [picture(label, 9) for label in range(3)]
-TUNED = ["ln-tune+wfrm@rho=0.5", "lora+wfrm@rho=0.5", "pmf+wfrm@rho=0.5", "wfrm-plus"]
+TUNED = ["ln-tune+wfrm@rho=0.5", "lora+wfrm@rho=0.5", "full+wfrm@rho=0.5", "pmf", "wfrm-plus"]
 
 
 @pytest.fixture(scope="module")
@@ -131,7 +131,7 @@ def test_a_weight_that_is_named_like_an_edit_is_tuned(tmp_path):
     sizes = {"embed_dim": 8, "depths": [1], "num_heads": [1], "window_size": 2}
     transformers.Swinv2Model(transformers.Swinv2Config(**sizes)).save_pretrained(tmp_path)
     encoder = make_encoder(load_backbone(tmp_path, SIZE), SIZE)
-    edits = fine_tune(encoder, choose_method("pmf", steps=1), IMAGES, LABELS).adaptation.edits
+    edits = fine_tune(encoder, choose_method("full", steps=1), IMAGES, LABELS).adaptation.edits
     (name,) = (name for name in edits if name.endswith("logit_scale"))
     assert not torch.equal(edits[name], encoder.weights[name])
 
