@@ -16,7 +16,8 @@ _PATHS = ("path", "filepath", "imagepath", "file", "filename", "image", "img", "
 _LABELS = ("label", "labels", "class", "classname", "category", "target", "choice")
 _INDEXES = ("", "Unnamed: 0", "index", "#")
 _NAMELESS = {0: "0", 1: "1"}  # The header that pandas gives to columns without names.
-_ONES, _ZEROS = {"1", "1.0", "True", "TRUE"}, {"", "0", "0.0", "False", "FALSE"}
+_ONE = re.compile(r"(?i)1([.,]0+)?(e\+0+)?|true").fullmatch
+_BIT = re.compile(r"(?i)[01]([.,]0+)?(e\+0+)?|true|false|").fullmatch
 _PATH_THEN_SPACE = re.compile(r'(?m)^ *([^"\r\n]+?\.[A-Za-z]\w{1,3}) +([^"\r\n]*)(?=\r?$)')
 
 
@@ -42,7 +43,7 @@ def read_list(path: Path, columns: Sequence[str] = ()) -> list[tuple[File, str, 
             left_out.append(row)
             continue
         if len(labels) > 1:
-            names = [header.cell(column) for column in labels if row.cell(column) in _ONES] or [""]
+            names = [header.cell(column) for column in labels if _ONE(row.cell(column))] or [""]
         elif is_named:
             row.require_within(header)
         if not cell or len(names[0].splitlines()) > 1:
@@ -93,12 +94,13 @@ def _header(rows: list[Row], locator: Locator, named: list[str]) -> Row:
     is_odd |= first.cells == _NAMELESS and not _counts([r.cell(0) for r in [first, *later[:5]]])
     if is_odd and later and not any(map(has_image_suffix, first.cells.values())):
         raise first.fault("could be a heading or an entry. Remove it, or add a header row")
-    for row in reversed(rows[: rows.index(first)]):
+    header = Row(0, {}, 0, first.source)
+    for row in rows[: rows.index(first)]:
         is_words = not any(below[c, cell] or cell[0].isdigit() for c, cell in row.cells.items())
         is_heading = is_words or row.headed(*_PATHS, *_LABELS) or row.cells == _NAMELESS
-        if is_heading and first.cells.keys() <= {0, *row.cells}:
-            return row
-    return Row(0, {}, 0, first.source)
+        if is_heading and first.cells.keys() <= {0, *row.cells} and not header.headed(*_PATHS):
+            header = row
+    return header
 
 
 def _column(header: Row, name: str) -> int:
@@ -112,8 +114,9 @@ def _columns(header: Row, body: list[Row], locator: Locator) -> list[int]:
     """That of the paths, and then that of the labels, or one for each class."""
     body = [row for row in body if any(map(locator.names_image, row.cells.values()))]
     body = [row for row in body if not row.is_comment()]
-    used = sorted({column for row in body for column in row.cells} - {*header.headed("group")})
-    cells, named = {c: [row.cell(c) for row in body] for c in used}, header.headed(*_LABELS)
+    named = header.headed(*_LABELS)
+    used = sorted({c for row in body for c in row.cells} - {*header.headed("group")} | {*named})
+    cells = {column: [row.cell(column) for row in body] for column in used}
     numbers = [c for c in used if "".join(cells[c]).isdecimal() and len({*cells[c]}) == len(body)]
     index = [c for c in numbers if header.cell(c) in _INDEXES and (header.line or c == 0)]
     paths = _preferring(
@@ -129,16 +132,19 @@ def _columns(header: Row, body: list[Row], locator: Locator) -> list[int]:
         lambda c: c in header.headed("imageid") or not cells[c][0].isdecimal(),
         lambda c: c > 0 and c in numbers and index == [0] and len(used) > 2 and _counts(cells[0]),
     )
-    others = _preferring([c for c in used if [c] != paths], lambda c: c not in index)
+    others = [c for c in used if [c] != paths and not (c in index and (header.line or used[2:]))]
     labels = _preferring(others, lambda c: c in named)
-    bits = [c for c in others if header.cell(c) and {*cells[c]} <= _ONES | _ZEROS]
-    one_hot = sum(sum(row.cell(c) in _ONES for c in bits) == 1 for row in body)
-    if len(bits) > 1 and len(paths) == 1 and bits == others and (one_hot == len(body) or not named):
-        return paths + bits
-    if {*labels} < {*bits} and one_hot > 0.75 * len(body):  # A class may be called "target".
+    bits = [c for c in others if header.cell(c) and all(map(_BIT, cells[c]))]
+    ones = Counter(sum(bool(_ONE(row.cell(c))) for c in bits) for row in body)
+    is_exact = ones[1] == len(body) and len({cell for c in bits for cell in cells[c]}) == 2
+    if len(bits) > 1 and bits == others and (is_exact or (not named and 4 * ones[0] < len(body))):
+        return [paths[0], *bits]
+    if {*labels} < {*bits} and ones[1] > 0.75 * len(body):  # A class may be called "target".
         labels = bits
     readings = [[where, label] for where in paths for label in labels if where != label]
-    if len(readings) != 1:
+    if not readings:
+        raise InputError(f'{header.source} has no column of labels. Add one, headed "label".')
+    if len(readings) > 1:
         shown = [f"--columns {p + 1},{c + 1} ({cells[p][0]}: {cells[c][0]})" for p, c in readings]
         raise InputError(
             f"{header.source} can be read in {len(shown)} ways: {'; '.join(shown[:6])}. Choose "

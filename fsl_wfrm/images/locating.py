@@ -68,10 +68,10 @@ class Locator:
 
     def _find(self, cell: str) -> list[Path]:
         """The image of that name, or else those that only add an extension to it."""
-        forms = [*dict.fromkeys([cell, normalize("NFC", cell), normalize("NFD", cell)])]
+        forms = [cell, normalize("NFC", cell), normalize("NFD", cell), cell.removesuffix(".0")]
         if served := _SERVED.fullmatch(unquote(cell)):
             forms += [served[2]] if served[2] else [served[1], Path(served[1]).name]
-        paths = [*map(self._expected, forms), self.folder / cell] if cell else []
+        paths = [*map(self._expected, dict.fromkeys(forms)), self.folder / cell] if cell else []
         for path in paths:  # Path.is_file would raise for over-long names.
             if os.path.isfile(path) and File.at(path).is_image():  # noqa: PTH113
                 return [path]

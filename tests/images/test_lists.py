@@ -117,6 +117,8 @@ FORMS = {
     "an id beside an address": "id,image,label\n" + rows("{n},https://example.org/{i}.png,{c}"),
     "a title and a header": "Category,Animals\nphoto,species\n" + rows("{n},{c}"),
     "a title that names an image": "Batch,3\nlabel,path\n" + rows("{c},{n}"),
+    "ids that became floats": "id,label\n" + rows("{n}.0,{c}"),
+    "one-hot with units": "file,cat,dog\n-,-,-\n" + rows("{n}.png,{cat}.0E+00,{dog}.0E+00"),
     "spaces": rows("{n}.png {c}"),
     "spaces and a header": "path split label\n" + rows("{n}.png train {c}"),
     "one-hot": "filename, cat, dog, Unlabeled\n"
@@ -236,3 +238,11 @@ def test_a_list_of_several_labels_an_image_is_refused(text, folder):
 def test_one_image_with_two_labels_is_named(folder, caplog):
     assert pairs(folder, rows("{n}.png,{c}") + "0.png,dog") == sorted([*TRUTH, ("0.png", "dog")])
     assert '0.png: "cat", "dog"' in caplog.text
+
+
+@pytest.mark.parametrize(
+    "text", ["path,label,note\n" + rows("{n},,{c}"), ",scan\n" + rows("{i},{n}")]
+)
+def test_no_other_column_stands_in_for_missing_labels(text, folder):
+    with pytest.raises(InputError, match=r"no labelled images|2 ways"):
+        pairs(folder, text)
