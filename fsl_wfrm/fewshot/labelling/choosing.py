@@ -135,8 +135,8 @@ def _cover(points: _Points, known: _Points, weights: Tensor, count: int) -> list
         added = (likeness - covered).clamp_(min=0)
         if number >= _SCOUTING_FROM and number % _SCOUTING_EVERY == 0:
             # A rare class adds little cover in all, so some picks serve the least covered alone.
-            is_far = (covered <= covered.quantile(_FAR_SHARE)).float()
-            gains = is_far * (added @ is_far)
+            lack = (covered.quantile(_FAR_SHARE) - covered).clamp_(min=0)
+            gains = (lack > 0) * (added @ lack)
         else:
             gains = added @ weights
         gains[is_copy] -= gains.max() + 1  # They wait until nothing else is left.
