@@ -1,6 +1,7 @@
 """A table as LaTeX that is ready to paste, and names as papers print them."""
 
 import re
+from collections.abc import Sequence
 from itertools import groupby
 
 from fsl_wfrm.report.tables import Table, printable
@@ -100,11 +101,13 @@ def as_latex(table: Table) -> str:
     header, *body = cells = [[_escaped(cell) for cell in line] for line in named]
     for row, column in table.bold:
         cells[row][column] = rf"\textbf{{\boldmath {cells[row][column]}}}"
-    rows = []
-    for line, previous in zip(body, [None, *body], strict=False):
-        if left > 1 and previous and line[0] != previous[0]:
-            rows.append(r"\midrule")
-        rows.append(" & ".join(line) + r" \\")
+    spans, rows = table.spans, [_line(line) for line in body]
+    if left > 1:  # The first column becomes headings over groups of rows, which saves width.
+        spans, header, left, rows = spans[1:], header[1:], left - 1, []
+        for name, group in groupby(body, lambda line: line[0]):
+            rows += [r"\addlinespace"] if rows else []
+            rows.append(_line([rf"\multicolumn{{{len(header)}}}{{l}}{{\emph{{{name}}}}}"]))
+            rows += [_line(line[1:]) for line in group]
     alignment = "l" * left + "r" * (len(header) - left)
     caption = _escaped(f"{table.title}. {table.note}".strip())
     return "\n".join(
@@ -112,13 +115,13 @@ def as_latex(table: Table) -> str:
             r"\begin{table}  % \usepackage{booktabs,graphicx}",
             r"\centering",
             rf"\caption{{{caption}}}",
-            r"\smallskip",
+            r"\medskip\setlength{\tabcolsep}{4pt}",
             r"\providecommand{\resizebox}[3]{#3}",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{{alignment}}}",
             r"\toprule",
-            *_spanning_lines(table),
-            " & ".join(header) + r" \\",
+            *_spanning_lines(spans),
+            _line(header),
             r"\midrule",
             *rows,
             r"\bottomrule",
@@ -128,15 +131,19 @@ def as_latex(table: Table) -> str:
     )
 
 
-def _spanning_lines(table: Table) -> list[str]:
+def _line(cells: Sequence[str]) -> str:
+    return " & ".join(cells) + r" \\"
+
+
+def _spanning_lines(spans: Sequence[str]) -> list[str]:
     cells, rules, first = [], [], 1
-    for heading, group in groupby(table.spans):
+    for heading, group in groupby(spans):
         width = len(list(group))
         cells.append(rf"\multicolumn{{{width}}}{{c}}{{{_escaped(readable(heading))}}}")
         if heading:
             rules.append(rf"\cmidrule(lr){{{first}-{first + width - 1}}}")
         first += width
-    return [" & ".join(cells) + r" \\", " ".join(rules)] if cells else []
+    return [_line(cells), " ".join(rules)] if cells else []
 
 
 def _escaped(text: str) -> str:

@@ -30,7 +30,7 @@ class Table:
         return [", ".join(filter(None, pair)) for pair in pairs]
 
     def as_text(self) -> str:
-        grid = aligned([self.header, *self.lines[1:]], self.text_columns)
+        grid = aligned([self.spans, *self.lines] if self.spans else self.lines, self.text_columns)
         return "\n".join(filter(None, [printable(self.title), grid, printable(self.note)]))
 
     def as_markdown(self) -> str:

@@ -4,6 +4,7 @@ import csv
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -73,6 +74,9 @@ def test_runs_that_differ_in_shot_and_backbone_go_side_by_side(cli, four):
     assert [line[3].split(" ")[0] for line in accuracies[2:5]] == ["50.00", "**59.00", "**60.00"]
     assert [line[2].split(" ")[0] for line in gains[2:]] == ["+9.00", "+10.00"] * 2
     assert text.count("Published, not measured here: Lei") == 1
+    datasets, samplings = cli("report", *four[:2]).out.splitlines()[1:3]
+    assert datasets.split()[:3] == ["dtd", "dtd", "cu_birds"]
+    assert samplings.split()[:5] == ["Method", "5-way", "1-shot", "5-way", "5-shot"]
     page = cli("report", *four[:2], "--format", "html").out
     assert "Settings (5-way 5-shot)" in page
     assert page.count('class="best"') == 2 * 6
@@ -92,6 +96,20 @@ def test_other_weights_under_one_name_are_not_mixed(cli, write):
     runs = write("a"), write("b", weights="b", launch={"backbone": "dino-vits16"})
     rows = cli("report", *runs, "--format", "json").json()
     assert {row["backbone"] for row in rows} == {"dino-vits16", "dino-vits16 (2)"}
+
+
+def test_dg_runs_on_two_backbones_go_side_by_side(cli, tmp_path):
+    first = Manifest.read(DATA / "v2/run")
+    other = shutil.copytree(DATA / "v2/run", tmp_path / "other")
+    settings, launches = first.settings | {"weights": "other"}, [{"backbone": "alexnet"}]
+    replace(first, settings=settings, launches=launches).write(other)
+    lines = cli("report", DATA / "v2/run", other).out.splitlines()
+    assert [line.split() for line in lines[1:4]] == [
+        ["Backbone", "Method", "b"],
+        ["tiny", "erm+wfrm", "50.00"],
+        ["alexnet", "erm+wfrm", "50.00"],
+    ]
+    assert "Sensitivity (alexnet)" in lines
 
 
 def test_shards_still_merge_and_other_differences_are_refused(cli, write):
