@@ -11,7 +11,6 @@ T = TypeVar("T")
 
 MAX_COUNT = 10_000_000
 """Beyond it, a slip of the keyboard would hang a run."""
-_UNLIMITED = ("--seed", "--top-k", "An episode's index")
 MAX_NUMBER = 1e35
 """Short of float32's largest, 3e38, since an optimiser multiplies its rate before it casts it."""
 _NO_MEMORY = re.compile(
@@ -35,9 +34,7 @@ def require_choice(what: str, value: object, choices: Collection[str]) -> None:
 def require_integer(flag: str, value: object, minimum: int, maximum: float = MAX_COUNT) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise InputError(f"{flag} must be a whole number of at least {minimum}, not {value!r}.")
-    _require_at_most(
-        flag, value, math.inf if flag in _UNLIMITED and maximum == MAX_COUNT else maximum
-    )
+    _require_at_most(flag, value, maximum)
 
 
 def require_positive(flag: str, value: object) -> None:

@@ -11,12 +11,13 @@ from fsl_wfrm.backbones.modules import build_module
 from fsl_wfrm.backbones.plainvit import Conventions
 from fsl_wfrm.dg.configurations import Configuration
 from fsl_wfrm.dg.domains.batches import Split
-from fsl_wfrm.dg.domains.domain import Domain, file_in_memory
+from fsl_wfrm.dg.domains.domain import Domain
 from fsl_wfrm.dg.domains.loading import load
 from fsl_wfrm.dg.network.extractor import Extractor
 from fsl_wfrm.dg.network.objective import Objective
 from fsl_wfrm.dg.network.schedule import Schedule
 from fsl_wfrm.dg.trainer import Trainer, Training
+from fsl_wfrm.images.folders import File
 from fsl_wfrm.runtime.progress import Meter, ignore_progress
 from tests.helpers import encoded, picture
 
@@ -56,7 +57,7 @@ def split_of(domain, size=16):
 
 def toy_split(number, way=3):
     entries = [
-        (file_in_memory("", encoded(picture(label, 100 * number + index))), str(label), None)
+        (File.in_memory("", encoded(picture(label, 100 * number + index))), str(label), None)
         for label in range(way)
         for index in range(4)
     ]
