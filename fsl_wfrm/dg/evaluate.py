@@ -12,7 +12,7 @@ from fsl_wfrm.dg.algorithms.choosing import Algorithms, Options
 from fsl_wfrm.dg.configurations import choose_methods
 from fsl_wfrm.dg.domains.domain import Domain
 from fsl_wfrm.dg.domains.layouts import check_shared_classes, read_domains, recognise
-from fsl_wfrm.dg.domains.loading import Loaded, load, with_stores
+from fsl_wfrm.dg.domains.loading import Loaded, load, settled, with_stores
 from fsl_wfrm.dg.jobs import Job, Worker
 from fsl_wfrm.dg.network.backbones import choose_extractor
 from fsl_wfrm.dg.network.extractor import Extractor
@@ -48,6 +48,7 @@ from fsl_wfrm.runtime.devices import (
     choose_device,
     choose_precision,
     device_name,
+    explaining_overflow,
     own_modes,
 )
 from fsl_wfrm.runtime.progress import Meter, OnProgress, ignore_progress
@@ -145,7 +146,7 @@ def evaluate_dg(
         )
         manifest = describe_run(plan, loaded, extractor, precision, layout, launch)
         extractor = replace(extractor, device=hardware, dtype=PRECISIONS[precision])
-        with Recorder(Path(out), manifest) as recorder:
+        with Recorder(Path(out), manifest) as recorder, explaining_overflow(extractor.dtype):
             _train(plan, jobs, loaded, extractor, recorder, own, checkpoint_seconds, progress)
     run = load_run(out)
     assert isinstance(run, DomainRun)
@@ -182,6 +183,7 @@ def _load(
 ) -> list[Loaded]:
     meter = Meter("reading", sum(len(domain.files) for domain in domains), progress)
     errors: list[UnreadableImage] = []
+    decoding = settled(decoding, domains)
     loaded = [load(domain, size, meter, errors.append, decoding) for domain in domains]
     report_unreadable(errors, skip=skip)
     return loaded

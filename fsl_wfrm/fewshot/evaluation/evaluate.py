@@ -28,6 +28,7 @@ from fsl_wfrm.runtime.devices import (
     choose_device,
     choose_precision,
     device_name,
+    explaining_overflow,
     own_modes,
 )
 from fsl_wfrm.runtime.memory import parse_size
@@ -98,7 +99,7 @@ def evaluate(
     if image_size is None:
         image_size = size_as_begun(stored_setting(out, "image_size"))
 
-    with own_modes(hardware), ExitStack() as stack:
+    with own_modes(hardware), explaining_overflow(PRECISIONS[precision]), ExitStack() as stack:
         weights = load_backbone(backbone, image_size)  # First, since opening a folder decodes it.
         image_size = image_size or weights.default_size
         opened = [stack.enter_context(open_store(path, progress)) for path in paths]

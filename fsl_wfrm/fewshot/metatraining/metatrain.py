@@ -24,7 +24,13 @@ from fsl_wfrm.results.manifest import differences, size_as_begun
 from fsl_wfrm.runtime.arguments import StrPath, as_json, existing_paths
 from fsl_wfrm.runtime.atomic import is_of_kind, replacing, require_writable
 from fsl_wfrm.runtime.checkpoint import Checkpoint
-from fsl_wfrm.runtime.devices import PRECISIONS, choose_device, choose_precision, own_modes
+from fsl_wfrm.runtime.devices import (
+    PRECISIONS,
+    choose_device,
+    choose_precision,
+    explaining_overflow,
+    own_modes,
+)
 from fsl_wfrm.runtime.memory import parse_size
 from fsl_wfrm.runtime.parallel import map_ahead
 from fsl_wfrm.runtime.progress import Meter, OnProgress, ignore_progress
@@ -105,7 +111,7 @@ def metatrain(
     if image_size is None:
         image_size = size_as_begun(begun.get("image_size"))
 
-    with own_modes(hardware), ExitStack() as stack:
+    with own_modes(hardware), explaining_overflow(PRECISIONS[precision]), ExitStack() as stack:
         start = load_backbone(backbone, image_size)  # First, since opening a folder decodes it.
         image_size = image_size or start.default_size
         if not start.is_plain_vit:
