@@ -55,6 +55,8 @@ class Job:
     training: Training
     targets: tuple[Split, ...]
     """With none, the sources' validation images are scored."""
+    copies: dict[str, int]
+    """For each target, how many of its scored images are also in a source."""
     rules: tuple[str, ...]
     may_fail: bool
     """Whether other configurations are left to choose from, should this one diverge."""
@@ -227,7 +229,9 @@ def _scored(job: Job, rule: str, network: Network, shared: Trial) -> Iterator[Tr
         yield replace(shared, method=method, correct=correct, total=total)
     for target in job.targets:
         features = features_of(network, target, target.parts.test)
-        trial = replace(shared, dataset=target.name, total=len(features))
+        trial = replace(
+            shared, dataset=target.name, total=len(features), copies=job.copies[target.name]
+        )
         if trial.criterion is None:
             trial = replace(trial, criterion=accuracy_on(network, target, target.parts.val))
         if not job.index:

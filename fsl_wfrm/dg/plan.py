@@ -1,6 +1,7 @@
 """Which trainings a run is made of."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -16,7 +17,7 @@ from fsl_wfrm.dg.network.scoring import require_enough_to_fit
 from fsl_wfrm.dg.recipes import Recipe
 from fsl_wfrm.dg.selection import LEAVE_ONE_OUT, ORACLE, SOURCE
 from fsl_wfrm.dg.trainer import Training
-from fsl_wfrm.errors import InputError
+from fsl_wfrm.errors import InputError, quoted
 from fsl_wfrm.images.folders import composed
 from fsl_wfrm.results.domains import row_name
 from fsl_wfrm.results.manifest import ALL_DOMAINS, DG, Manifest
@@ -66,6 +67,7 @@ class Plan:
         for index, names in product(range(self.recipe.seeds), self.held_out):
             seed = self.seed + index
             sources, targets = self._divide(domains, names, seed)
+            copies = {target.name: _count_copies(target, sources) for target in targets}
             for method in self.methods:
                 candidates = method.candidates(seed)
                 for number, values in enumerate(candidates):
@@ -73,7 +75,15 @@ class Plan:
                     training = Training.of(configuration, sources, seed, self.recipe.heterogeneous)
                     may_fail = len(candidates) > 1
                     yield Job(
-                        method.name, index, number, values, training, targets, self.rules, may_fail
+                        method.name,
+                        index,
+                        number,
+                        values,
+                        training,
+                        targets,
+                        copies,
+                        self.rules,
+                        may_fail,
                     )
 
     def _check_frozen(self, method: Method) -> None:
@@ -111,6 +121,25 @@ class Plan:
             for target in scored:
                 require_enough_to_fit(target)
         return [Split(data, parts(data.domain, seed), shared) for data in sources], scored
+
+
+def _count_copies(target: Split, sources: Sequence[Split]) -> int:
+    """Its scored images that a source trains or validates on. If that is most, it is refused."""
+    scored = Counter(target.data.digests[row] for row in target.parts.test)
+    shared = {
+        source.name: scored.keys()
+        & {source.data.digests[row] for row in (*source.parts.train, *source.parts.val)}
+        for source in sources
+    }
+    copies = sum(scored[digest] for digest in set().union(*shared.values()))
+    if copies > scored.total() / 2:
+        holders = quoted(name for name, digests in shared.items() if digests)
+        raise InputError(
+            f'{copies} of the {scored.total()} images to score in "{target.name}" are also in '
+            f"{holders}, so it is not an unseen domain. Remove the copies, or choose another "
+            "--target."
+        )
+    return copies
 
 
 def require_unseen(extractor: Extractor, targets: Sequence[Loaded]) -> None:

@@ -68,6 +68,8 @@ class Trial:
     seconds: float = 0.0
     curves: dict[str, Any] | None = None
     features: dict[str, Any] | None = None
+    copies: int = 0
+    """How many of the `total` images are also in a source. Runs before format 6 did not count."""
 
     @property
     def accuracy(self) -> float | None:
@@ -199,6 +201,7 @@ def _parse_trial(fields: dict[str, Any]) -> Trial:
         seconds=float(fields["seconds"]),
         curves=fields["curves"],
         features=fields["features"],
+        copies=int(fields.get("copies", 0)),
         **counts,
     )
     if not 0 <= trial.correct <= trial.total or (trial.criterion is None) != (trial.total == 0):

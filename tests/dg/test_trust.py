@@ -64,6 +64,29 @@ def test_the_target_changes_no_trained_weight(options, train, tree, tmp_path):
         assert same(*(weights(tmp_path / out, model.parent) for out in ("first", "second")))
 
 
+@pytest.mark.parametrize("options", [{}, FROZEN, {"heterogeneous": True}, {"splits": "domainbed"}])
+def test_a_target_that_is_mostly_in_the_sources_is_refused(options, train, tree, tmp_path):
+    data = shutil.copytree(tree, tmp_path / "data")
+    for number, path in enumerate(sorted(data.glob("a/*/*.png"))):  # Under new names and formats.
+        Image.open(path).save(data / "bc"[number % 2] / path.parent.name / f"copy{number}.bmp")
+    with pytest.raises(
+        InputError, match=r'(\d+) of the \1 images to score in "a" are also in "b", "c"'
+    ):
+        train(data=data, target="a", **options)
+    assert not (tmp_path / "run").exists()
+
+
+def test_fewer_copies_are_counted_and_reported(train, tree, tmp_path):
+    data = shutil.copytree(tree, tmp_path / "data")
+    for path in data.glob("a/*/[0-3].png"):  # Half of them, and each in both sources.
+        for source in "bc":
+            shutil.copy(path, data / source / path.parent.name / f"copy{path.name}")
+    train(data=data, target="a,none", steps=1)
+    run = load_run(tmp_path / "run")
+    assert {trial.dataset: trial.copies for trial in run.trials} == {"a": 12, "all": 0}
+    assert train("clean", target="a", steps=1).trials[0].copies == 0
+
+
 def test_a_source_does_change_them(train, tree, tmp_path):
     spoil(shutil.copytree(tree, tmp_path / "spoiled") / "b")
     train("first", target="a"), train("second", tmp_path / "spoiled", target="a")
