@@ -183,6 +183,21 @@ def test_a_corrected_row_is_refused_and_others_are_added(
     assert "pmf@lr=0.01" in render(run)
 
 
+def test_a_version_6_run_opens_and_is_extended(tiny_backbone, tmp_path):
+    options = {"backbone": tiny_backbone, "image_size": 32, "precision": "fp32"}
+    options |= {"steps": 12, "way": 3, "shot": 2, "query": 2}
+    folder = shutil.copytree(DATA / "v6/run", tmp_path / "run")
+    stored = load_run(folder).scores
+    assert [(score.method, score.accuracy) for score in stored] == [("deta", 50), ("pmf", 50)]
+    extended = evaluate(V1 / "store.h5", "deta,pmf", 2, folder, **options).scores
+    assert (len(extended), extended[::2]) == (4, stored)
+
+
+def test_a_version_6_run_of_dg():
+    (trial,) = load_run(DATA / "v6/dg-run").trials
+    assert (trial.dataset, trial.correct, trial.total, trial.copies) == ("b", 4, 8, 1)
+
+
 def test_a_stamped_run_extends_only_the_rows_that_have_not_been_corrected(tiny_backbone, tmp_path):
     options = {"backbone": tiny_backbone, "image_size": 32, "precision": "fp32"}
     options |= {"steps": 12, "way": 3, "shot": 2, "query": 2}

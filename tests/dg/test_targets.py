@@ -15,7 +15,7 @@ from tests.dg.helpers import CLASSES, flags, same, weights, write_domains
 def test_with_no_target_every_domain_is_a_source(train, tree, tmp_path, cli):
     outcome = cli("dg", tree, "--out", tmp_path / "run", *flags(target="none", lr="0.01,0.05"))
     assert "not on an unseen domain" in outcome.out
-    data = write_domains(shutil.copytree(tree, tmp_path / "four"), "z")
+    data = write_domains(tmp_path / "domains", "abcz")
     held_out = train("four", data, target="z", lr="0.01,0.05")
     assert same(weights(tmp_path / "run", "all", "erm"), weights(tmp_path / "four", "z", "erm"))
     (row,) = cli("report", tmp_path / "run", "--format", "json", "--overall").json()

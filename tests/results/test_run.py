@@ -40,9 +40,9 @@ def test_gains_are_paired_over_common_episodes(tmp_path):
         "method": "new",
         "episodes": 3,
         "accuracy": 70,
-        "ci95": pytest.approx(1.96 * sem([30, 100, 80], ddof=0)),
+        "ci95": pytest.approx(4.30265 * sem([30, 100, 80]), rel=1e-5),
         "gain": 20,
-        "gain_ci95": pytest.approx(1.96 * sem([10, 20, 30], ddof=0)),
+        "gain_ci95": pytest.approx(4.30265 * sem([10, 20, 30]), rel=1e-5),
     }
 
 
@@ -89,9 +89,9 @@ def test_every_format_shows_the_same_figures(tmp_path):
     assert json.loads(render(run, "json", "base")) == run.summary("base")
     row = list(csv.DictReader(render(run, "csv", "base").splitlines()))[1]
     assert (row["dataset"], row["accuracy"], row["gain"]) == ("'=a|b", "65.0", "15.0")
-    last = " ".join(render(run, "table", "base").splitlines()[-1].split())
+    last = " ".join(render(run, "table", "base", interval="meta-dataset").splitlines()[2].split())
     assert last == "=a|b (partial) new 2 65.00 ± 34.65 +15.00 ± 6.93 2"
-    last = " ".join(render(run, "markdown").splitlines()[-1].split())
+    last = " ".join(render(run, "markdown", interval="meta-dataset").splitlines()[3].split())
     assert last == r"| =a\|b (partial) | new | 2 | 65.00 ± 34.65 |"
 
 

@@ -168,7 +168,9 @@ def _configured(method: Method, settings: Mapping[str, Any]) -> Method:
         method = _with_field(method, setting, settings[setting])
     settings = dict.fromkeys(SETTINGS) | dict(settings)
     # Bad values are refused even where this method would not use them.
-    timing = {key: settings[key] for key in ("steps", "lr") if settings[key] is not None}
+    timing: dict[str, Any] = {
+        key: settings[key] for key in ("steps", "lr") if settings[key] is not None
+    }
     schedule = replace(method.schedule, **timing)
     try:
         strength = with_strength(method.perturbation or WFRM(), settings["rho"], settings["alpha"])
