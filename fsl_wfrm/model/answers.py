@@ -11,8 +11,8 @@ from fsl_wfrm.images.labelled import Label
 class Answers(np.ndarray[Any, Any]):
     """A row of labels in which a rejected image reads as None.
 
-    scikit-learn's metrics cannot sort None among labels. So the array itself, which they take by
-    `np.asarray`, holds a `stand_in` of the labels' own type that is none of the classes.
+    scikit-learn's metrics cannot sort None among labels. So the array itself, as NumPy's
+    functions see it, holds a `stand_in` of the labels' own type that is none of the classes.
     """
 
     stand_in: Label | None = None
@@ -30,6 +30,14 @@ class Answers(np.ndarray[Any, Any]):
     def __array_finalize__(self, source: Any) -> None:
         self.stand_in = getattr(source, "stand_in", None)
 
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        plain = tuple(np.asarray(arg) if isinstance(arg, Answers) else arg for arg in args)
+        result = super().__array_function__(function, types, plain, kwargs)
+        if function is np.concatenate:  # Batches of answers are still answers.
+            result = result.view(Answers)
+            result.stand_in = self.stand_in
+        return result
+
     def __reduce__(self) -> tuple[Any, ...]:
         return np.array, (self.tolist(), object)
 
@@ -46,7 +54,8 @@ class Answers(np.ndarray[Any, Any]):
         return bool((self == label).any())
 
     def __eq__(self, other: object) -> Any:
-        return np.asarray(self) == np.asarray(self.stand_in if other is None else other)
+        theirs = other.tolist() if isinstance(other, Answers) else other
+        return np.array(self.tolist(), object) == np.array(theirs, object)
 
     def __ne__(self, other: object) -> Any:
         return ~(self == other)

@@ -1,18 +1,22 @@
 """What Python callers may give a model, and what they get back."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
 from scipy.special import expit, softmax
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import get_scorer
+from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch.utils.data import DataLoader, Subset, TensorDataset
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-from fsl_wfrm import FewShotClassifier, InputError
-from tests.helpers import picture, write_classes
+from fsl_wfrm import DGModel, FewShotClassifier, InputError
+from tests.helpers import DATA, picture, write_classes
 
 IMAGES = [picture(label, index, noise=10) for index in range(4) for label in range(3)]
 LABELS = ["wren", "gull", "007"] * 4
@@ -93,3 +97,46 @@ def test_score_matches_numbers_to_folders_and_warns_of_other_labels(tiny, caplog
     assert classifier.score(IMAGES, [0, 1, 2] * 4) == 1
     assert classifier.score(IMAGES[:4], [0, 1, 2, 7]) == 0.75
     assert 'does not know "7"' in caplog.text
+
+
+@pytest.mark.parametrize("classes", [["a", "(none)"], [-1, 4], [0.0, 1.0], [False, True]])
+def test_a_rejected_image_is_none_to_callers_and_wrong_to_scikit_learn(classes, tiny):
+    images = [picture(index % 2, index, noise=30) for index in range(16)]
+    labels, foreign = classes * 8, picture(7, 0, noise=0)
+    classifier = tiny(method="protonet", reject=0.01).fit(images, labels)
+    queries = [picture(0, 0, noise=0), picture(1, 0, noise=0), foreign]
+    answers, expected = classifier.predict(queries), [*classes, None]
+    assert answers.tolist() == list(answers) == expected
+    assert answers[2] is None
+    assert answers[1:].copy()[-1] is None
+    assert None in answers
+    assert (answers == expected).all()
+    assert (answers != None).tolist() == [True, True, False]  # noqa: E711
+    assert pickle.loads(pickle.dumps(answers)).tolist() == expected
+    assert np.concatenate([answers, answers]).tolist() == expected * 2
+    assert get_scorer("f1_macro")(classifier, queries, [*classes, classes[0]]) == pytest.approx(
+        5 / 9
+    )
+    assert get_scorer("accuracy")(classifier, [foreign] * 2, classes) == 0
+    for truth in classes:
+        assert get_scorer("accuracy")(classifier, queries, [*classes, truth]) == 2 / 3
+
+
+def test_cross_validation_counts_rejections_as_its_own_score_does(tiny):
+    images = [picture(index % 2, index, noise=30) for index in range(16)]
+    arguments = tiny(method="instant", reject=0.5), images, ["a", "b"] * 8
+    scores = cross_val_score(*arguments, cv=2, scoring="accuracy", error_score="raise")
+    assert scores.tolist() == cross_val_score(*arguments, cv=2).tolist()
+    assert 0 < scores.mean() < 1
+
+
+def test_a_model_of_dg_keeps_its_reject(cli, tmp_path):
+    images = write_classes(tmp_path / "images", {"ant": 6, "élan": 6})
+    model = DGModel.load(DATA / "v2/run/models/b/erm+wfrm/seed0.safetensors", reject=None)
+    model.calibrate_on(images).reject = 0.5
+    model.save(tmp_path / "m")
+    rows = cli("predict", tmp_path / "m", images, "--format", "json").json()
+    expected = model.predict(images).tolist()
+    assert None in expected
+    assert [row["label"] for row in rows] == expected
+    assert DGModel.load(tmp_path / "m").reject == 0.5
