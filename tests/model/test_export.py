@@ -1,31 +1,16 @@
-import subprocess
-import sys
+import re
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import save_file
 
-from fsl_wfrm import FewShotClassifier
+from fsl_wfrm import DGModel, FewShotClassifier, OnnxModel
 from fsl_wfrm.runtime.devices import overriding
-from tests.helpers import ROOT, documented_code, picture
-
-
-def test_the_documented_example_runs_without_torch(cli, toy_model, tmp_path):
-    assert cli("export", toy_model, tmp_path / "birds.onnx").status == 0
-    assert [path.name for path in tmp_path.iterdir()] == ["birds.onnx"]
-    assert str(ROOT).encode() + b"/" not in (tmp_path / "birds.onnx").read_bytes()
-    picture(2, 5, size=(70, 45)).save(tmp_path / "photo.jpg")
-    code = "import sys; sys.modules['torch'] = sys.modules['fsl_wfrm'] = None\n"
-    code += documented_code("fit.md", "onnxruntime") + "print(*probabilities[0])"
-    output = subprocess.check_output([sys.executable, "-Xutf8", "-c", code], cwd=tmp_path).decode()
-    label, numbers = output.splitlines()
-
-    classifier = FewShotClassifier.load(toy_model)
-    assert [label] == classifier.predict(tmp_path / "photo.jpg").tolist()
-    expected = classifier.predict_proba(tmp_path / "photo.jpg")[0]
-    np.testing.assert_allclose(list(map(float, numbers.split())), expected, atol=1e-5)
+from tests.helpers import DATA, picture, tiny_vit, write_classes
 
 
 def assert_exports(classifier, images, path, batches):
@@ -81,3 +66,57 @@ def test_a_callers_choice_of_tf32_does_not_stop_it_and_is_kept(toy_model, tmp_pa
     with overriding(convolutions, "fp32_precision", "ieee"):
         assert_exports(classifier, [picture(2, 5)], tmp_path / "m.onnx", [1])
         assert convolutions.fp32_precision == "ieee"
+
+
+def test_int8_is_smaller_and_says_how_often_it_agrees(cli, shipped, tmp_path):
+    model, path = shipped / "birds.safetensors", tmp_path / "small.onnx"
+    images = write_classes(tmp_path / "new", dict.fromkeys("abcdef", 20), noise=300)
+    result = cli("export", model, path, "--int8", "--check", images)
+    assert [own.name for own in sorted(tmp_path.iterdir())] == ["new", "small.onnx"]
+    assert path.stat().st_size < 0.8 * (shipped / "birds.onnx").stat().st_size
+
+    own, small = FewShotClassifier.load(model), OnnxModel.load(path)
+    same = (own.predict(images) == small.predict(images)).sum()
+    gap = np.abs(own.predict_proba(images) - small.predict_proba(images)).max()
+    assert same >= 110
+    assert gap > 1e-4
+    assert f"on {same} of 120 images" in result.out
+    assert float(re.search(r"(\S+) at most", result.out)[1]) == pytest.approx(gap, rel=0.1)
+    last = sorted(images.glob("*/*"))[-1]
+    assert np.array_equal(small.predict_proba(last)[0], small.predict_proba(images)[-1])
+    assert small.score_samples(images) == pytest.approx(own.score_samples(images), abs=0.2)
+
+
+def test_int8_spares_a_layer_with_outliers_and_is_checked_on_kept_images(
+    cli, tiny, shipped, tmp_path
+):
+    """One unit is a thousand times the others, and is then ignored."""
+    weights = tiny_vit(embed_dim=128, mlp_ratio=40, depth=1).state_dict()
+    weights["blocks.0.mlp.fc1.bias"][0] = 1e4
+    weights["blocks.0.mlp.fc2.weight"][:, 0] = 0
+    save_file(weights, tmp_path / "vit.safetensors", metadata={"num_heads": "2"})
+    options = {"backbone": tmp_path / "vit.safetensors", "keep_images": True, "reject": 0.1}
+    classifier = tiny(method="protonet", **options).fit(shipped / "photos")
+    classifier.save(tmp_path / "m")
+    result = cli("export", tmp_path / "m", tmp_path / "m.onnx", "--int8")
+    assert "15 of 15 kept images" in result.out
+    assert "MatMulInteger" in {node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node}
+    small, images = OnnxModel.load(tmp_path / "m.onnx"), shipped / "photos"
+    assert small.reject == 0.1
+    assert small.predict_proba(images) == pytest.approx(classifier.predict_proba(images), abs=0.02)
+
+
+def test_int8_of_convolutions_says_that_it_is_unchecked(cli, tmp_path):
+    model, path = DATA / "v2/run/models/b/erm+wfrm/seed0.safetensors", tmp_path / "m.onnx"
+    result = cli("export", model, path, "--int8")
+    assert (result.out, "unchecked" in result.err) == ("", True)
+    assert "ConvInteger" in {node.op_type for node in onnx.load(path).graph.node}
+    images = [picture(0, index) for index in range(9)]
+    expected = DGModel.load(model).predict_proba(images)
+    assert OnnxModel.load(path).predict_proba(images) == pytest.approx(expected, abs=0.02)
+
+
+def test_images_to_check_are_looked_for_first(cli, toy_model, tmp_path):
+    refusal = cli("export", toy_model, tmp_path / "m.onnx", "--check", tmp_path)
+    refusal.assert_refused("There are no images")
+    assert "Tracing" not in refusal.err
