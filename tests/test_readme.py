@@ -61,8 +61,8 @@ def test_its_commands_give_tables_and_a_deployed_model(
         assert re.search(rf"(?m)^omniglot.* {method} +3 +[\d.]+ ± ", printed["report"])
     assert "daisy" in printed["predict"]
 
-    (code,) = (block for block in blocks("python") if "onnxruntime" in block)
-    alone = "import sys; sys.modules['torch'] = sys.modules['fsl_wfrm'] = None\n"
+    (code,) = (block for block in blocks("python") if "OnnxModel" in block)
+    alone = "import sys; sys.modules['torch'] = None\n"
     label, probability = subprocess.check_output([sys.executable, "-c", alone + code]).split()
     (row,) = cli("predict", "model.safetensors", "new.jpg", "--format", "json").json()
     assert (label, float(probability)) == (b"daisy", pytest.approx(row["probability"], abs=1e-4))

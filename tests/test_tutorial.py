@@ -4,8 +4,6 @@ import shlex
 import subprocess
 import sys
 
-import pytest
-
 from tests.helpers import ROOT, documented_code, picture, write_classes
 
 
@@ -23,11 +21,10 @@ def test_the_tutorial_runs_as_written(cli, tiny_backbone, tmp_path, monkeypatch)
     for command in ([*first, "--backbone", tiny_backbone, "--image-size", 32], *others):
         assert (result := cli(*command)).status == 0, result.err
 
-    code = "import sys; sys.modules['torch'] = sys.modules['fsl_wfrm'] = None\n"
-    code += documented_code("tutorial.md", "onnxruntime")
-    code += "print(json.dumps([classify(f'new/{label}.jpg') for label in range(6)]))"
+    code = "import json, sys; sys.modules['torch'] = None\n"
+    code += documented_code("tutorial.md", "OnnxModel") + "print(json.dumps(labels))"
     deployed = json.loads(subprocess.check_output([sys.executable, "-c", code]))
     rows = cli("predict", "flowers.safetensors", "new", "--reject", 0.05, "--format", "json").json()
-    assert deployed == [[r["label"], pytest.approx(r["probability"], abs=1e-4)] for r in rows]
-    assert [label for label, _ in deployed[:2]] == ["rose", "tulip"]
-    assert None in dict(deployed)
+    assert deployed == [row["label"] for row in rows]
+    assert deployed[:2] == ["rose", "tulip"]
+    assert None in deployed
