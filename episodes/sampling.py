@@ -4,22 +4,30 @@ import hashlib
 import json
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from fsl_wfrm.episodes.imagesampling import Buffer, Disjoint, Uniform, subset
-from fsl_wfrm.episodes.pools import class_pools
-from fsl_wfrm.episodes.sizes import MAX_QUERY, MAX_WAY, MIN_WAY, query_size, support_shots
-from fsl_wfrm.episodes.spec import split_name
+from fsl_wfrm.episodes.spec import DatasetSpec, split_name
 from fsl_wfrm.episodes.store import Store
 from fsl_wfrm.errors import InputError, require_choice, require_integer
+from fsl_wfrm.images.labelled import SPLITS
 
 logger = logging.getLogger(__name__)
 
 PROTOCOLS = {"standard": (None, None), "varying-way-5-shot": (None, 5), "5-way-1-shot": (5, 1)}
 """The way and the shot that each fixes."""
 IMAGE_SAMPLINGS = {"uniform": Uniform, "buffer": Buffer}
+
+MAX_LEAVES = 392
+
+MIN_WAY = 5
+MAX_WAY = 50
+MAX_QUERY = 10
+MAX_SUPPORT = 500
+MAX_BUDGET_PER_CLASS = 100
 
 
 def default_image_sampling(paper: bool, disjoint: bool) -> str:
@@ -211,3 +219,67 @@ class Sampler:
                 f'Class "{smallest.name}" of "{self._spec.name}" has {smallest.size} images, but '
                 f"{shot} shots and {query} queries need {shot + query}. Add images{remedy}."
             )
+
+
+def class_pools(spec: DatasetSpec, split: str, way: int | None, flat: bool) -> list[list[int]]:
+    """The whole split, its superclasses, or the eligible nodes of its graph."""
+    class_ids, needed = spec.class_ids(split), way or MIN_WAY
+    if not class_ids:
+        present = ", ".join(name for name in SPLITS if spec.class_ids(name))
+        raise InputError(f'"{spec.name}" has no {split} split. Choose --split from: {present}.')
+    if len(class_ids) < needed:
+        need = f"--way {way} was requested. Lower --way"
+        if way is None:
+            need = f"Meta-Dataset's sampler needs {MIN_WAY}. Give a smaller --way"
+        raise InputError(
+            f'The {split} split of "{spec.name}" has {len(class_ids)} classes, but {need}.'
+        )
+    if not flat and (nodes := spec.nodes(split)):
+        fewest = max(MIN_WAY, needed)
+        if eligible := [leaves for leaves in nodes.values() if fewest <= len(leaves) <= MAX_LEAVES]:
+            return eligible
+        raise InputError(
+            f'No node in the hierarchy of "{spec.name}" has from {fewest} to {MAX_LEAVES} classes. '
+            "Ignore the hierarchy with --flat."
+        )
+    groups = {} if flat else spec.groups(split)
+    return _large_groups(spec.name, groups, way) if groups else [class_ids]
+
+
+def _large_groups(dataset: str, groups: dict[str, list[int]], way: int | None) -> list[list[int]]:
+    small = [name for name, members in groups.items() if len(members) < (way or MIN_WAY)]
+    if small and way is None:
+        raise InputError(
+            f'Superclass "{small[0]}" has {len(groups[small[0]])} classes, but Meta-Dataset\'s '
+            f"sampler needs {MIN_WAY}. Give a smaller --way, or --flat."
+        )
+    if len(small) == len(groups):
+        raise InputError(
+            f'No superclass of "{dataset}" has {way} classes; the largest has '
+            f"{max(map(len, groups.values()))}. Lower --way, or mix them with --flat."
+        )
+    if small:
+        logger.warning(
+            '%d of the %d superclasses of "%s" have fewer than %d classes and are left out.',
+            *(len(small), len(groups), dataset, way),
+        )
+    return [members for name, members in groups.items() if name not in small]
+
+
+def query_size(sizes: Sequence[int]) -> int:
+    return min(MAX_QUERY, min(sizes) // 2)
+
+
+def support_shots(
+    sizes: Sequence[int], query: int, beta: float, alphas: Sequence[float]
+) -> list[int]:
+    """Shots per class: a budget set by `beta`, shared out by class size times exp(alpha)."""
+    remaining = [size - query for size in sizes]
+    wanted = sum(int(beta * min(MAX_BUDGET_PER_CLASS, left)) + 1 for left in remaining)
+    spare = max(0, min(MAX_SUPPORT, wanted) - len(sizes))
+    weights = [size * math.exp(alpha) for size, alpha in zip(sizes, alphas, strict=True)]
+    total = math.fsum(weights)
+    return [
+        min(int(weight / total * spare) + 1, left)
+        for weight, left in zip(weights, remaining, strict=True)
+    ]

@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from fsl_wfrm.errors import InputError, explaining_memory, first_line
-from fsl_wfrm.images.deep import pillow_samples, unscaled_samples
 from fsl_wfrm.images.options import AS_SAVED, Decoding
-from fsl_wfrm.images.tiff import TIFF_SIGNATURES, Tiff
+from fsl_wfrm.images.scientific import TIFF_SIGNATURES, Tiff, pillow_samples, unscaled_samples
 
 MAX_PIXELS = 120_000_000
 MAX_METADATA_BYTES = 2**26

@@ -17,9 +17,8 @@ from fsl_wfrm.errors import InputError, explaining_memory, first_line
 from fsl_wfrm.images.decoding import UnreadableImage, decode, squash, to_rgb
 from fsl_wfrm.images.folders import File
 from fsl_wfrm.images.options import AS_SAVED, Decoding
-from fsl_wfrm.images.samples import Samples
+from fsl_wfrm.images.scientific import TIFF_SIGNATURES, Samples, Tiff
 from fsl_wfrm.images.survey import Glance, glance, warn_of_losses
-from fsl_wfrm.images.tiff import TIFF_SIGNATURES, Tiff
 from fsl_wfrm.runtime.parallel import map_ahead
 
 Pixels = NDArray[np.uint8]

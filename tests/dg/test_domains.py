@@ -13,7 +13,7 @@ from scipy import ndimage
 from fsl_wfrm import InputError
 from fsl_wfrm.dg.domains.domain import Domain
 from fsl_wfrm.dg.domains.layouts import read_domains
-from fsl_wfrm.dg.domains.splitlists import with_lists
+from fsl_wfrm.dg.domains.trees import with_lists
 from fsl_wfrm.episodes.convert import convert
 from fsl_wfrm.images.decoding import decode
 from fsl_wfrm.images.folders import File

@@ -11,8 +11,7 @@ import pytest
 
 from fsl_wfrm.episodes import Sampler
 from fsl_wfrm.episodes.convert.specs import Specs
-from fsl_wfrm.episodes.pools import class_pools
-from fsl_wfrm.episodes.sizes import query_size, support_shots
+from fsl_wfrm.episodes.sampling import class_pools, query_size, support_shots
 from tests.helpers import DATA, SpecOnly, shared
 
 OFFICIAL = json.loads((DATA / "sampler_statistics.json").read_text())

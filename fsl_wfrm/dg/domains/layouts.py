@@ -13,8 +13,7 @@ import numpy as np
 from fsl_wfrm.dg.domains.decathlon import decathlon_names, read_decathlon
 from fsl_wfrm.dg.domains.domain import Domain
 from fsl_wfrm.dg.domains.rotated import dealt_digits, has_mnist, shared_digits
-from fsl_wfrm.dg.domains.splitlists import find_lists
-from fsl_wfrm.dg.domains.trees import read_domain, read_tree
+from fsl_wfrm.dg.domains.trees import find_lists, read_domain, read_tree
 from fsl_wfrm.episodes.store import Store, is_hdf5
 from fsl_wfrm.errors import InputError, quoted
 from fsl_wfrm.images.folders import File, Folder, composed, open_folder
