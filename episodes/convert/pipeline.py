@@ -62,7 +62,7 @@ class Conversion:
         decoding = dict(self.source.spec.decoding)
 
         def encoded() -> Iterator[bytes]:
-            work = partial(_encode_batch, self.source.encode, Decoding.of(**decoding))
+            work = partial(_prepare_batch, self.source.to_bytes, Decoding.of(**decoding))
             batches = map_ahead(work, self._batches(total), processes=total >= PROCESSES_FROM)
             errors, done, glances = [], 0, Counter[Glance]()
             with closing(batches):
@@ -156,8 +156,8 @@ def _bytes_in(content: Any) -> int:
     return len(content) if isinstance(content, bytes) else getattr(content, "nbytes", 0)
 
 
-def _encode_batch(
-    encode: Callable[[str, Any], bytes | None] | None,
+def _prepare_batch(
+    to_bytes: Callable[[str, Any], bytes | None] | None,
     decoding: Decoding,
     batch: Iterable[tuple[int, Item]],
 ) -> tuple[list[_Result], list[Glance]]:
@@ -167,9 +167,9 @@ def _encode_batch(
         try:
             if isinstance(content, UnreadableImage):
                 raise content
-            if encode is None:
+            if to_bytes is None:
                 glances.append(glance(decode(content, name, decoding)))
-            results.append((position, encode(name, content) if encode else content))
+            results.append((position, to_bytes(name, content) if to_bytes else content))
         except UnreadableImage as error:  # A copy, without the traceback and its bytes.
             results.append((position, UnreadableImage(error.name, error.reason)))
     return results, glances

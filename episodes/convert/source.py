@@ -38,7 +38,7 @@ class Source:
     spec: DatasetSpec
     """The classes in order. If it is official, their sizes are those of a whole copy."""
     images: Callable[[ClassSpec], Images]
-    encode: Callable[[str, Any], bytes | None] | None = None
+    to_bytes: Callable[[str, Any], bytes | None] | None = None
     """From an item to the bytes to store, or None to drop it. It may run in another process.
 
     Without one, items are files, which are stored as they are once they prove to decode.

@@ -52,7 +52,7 @@ def source_of(
     root: Folder,
     classes: Mapping[str, Iterable[str]],
     images: Callable[[ClassSpec], Images],
-    encode: Callable[[str, Any], bytes] | None = None,
+    to_bytes: Callable[[str, Any], bytes] | None = None,
 ) -> Source:
     """Each split's classes are sorted, so that every form of a dataset gives the same episodes."""
     splits: dict[str, str] = {}
@@ -64,4 +64,4 @@ def source_of(
                     "split, but few-shot splits cannot share classes. Get the standard split files."
                 )
     entries = tuple(ClassSpec(name, 0, split) for name, split in splits.items())
-    return Source(DatasetSpec("", entries), images, encode)
+    return Source(DatasetSpec("", entries), images, to_bytes)

@@ -149,7 +149,7 @@ def _read(
     root: Folder,
     rows: Mapping[str, _Rows],
     locate: Callable[[ClassSpec], list[Folder]],
-    encode: Callable[[str, bytes], bytes] | None = None,
+    to_bytes: Callable[[str, bytes], bytes] | None = None,
 ) -> Source:
     members: dict[str, dict[str, set[str]]] = {split: {} for split in rows}
     for split, pairs in rows.items():
@@ -177,7 +177,7 @@ def _read(
             "Download or unpack the rest."
         )
 
-    return source_of(root, members, images, encode)
+    return source_of(root, members, images, to_bytes)
 
 
 def _located(folder: Folder, name: str) -> tuple[str, File | None]:

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from fsl_wfrm.dg.domains.domain import Parts, Rows, generator
+from fsl_wfrm.dg.domains.domain import Division, Rows, generator
 from fsl_wfrm.dg.domains.loading import Loaded
 from fsl_wfrm.images.augment import Augmentation
 from fsl_wfrm.images.decoding import decode
@@ -22,7 +22,7 @@ class Split:
     """A domain, divided for one seed."""
 
     data: Loaded
-    parts: Parts
+    parts: Division
     shared: tuple[str, ...] = ()
     """The classes of all the sources together, unless each domain has its own."""
 

@@ -15,7 +15,7 @@ Rows = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Parts:
+class Division:
     """A source is trained on `train` and validated on `val`. A target is scored on `test`."""
 
     train: Rows
@@ -57,7 +57,7 @@ class Domain:
         trained = set(self.labels[self.official.get("train", slice(None))].tolist())
         return [name for label, name in enumerate(self.classes) if label not in trained]
 
-    def official_parts(self, seed: int) -> Parts:
+    def official_parts(self, seed: int) -> Division:
         """The layout's own. If it has no validation images, a random tenth is set aside."""
         whole = np.arange(len(self.files))
         test = self.official.get("test", whole)
@@ -66,12 +66,12 @@ class Domain:
             train, val = self._divide(train, max(1, len(train) // 10), seed)
         return self._checked(train, val, test)
 
-    def domainbed_parts(self, seed: int) -> Parts:
+    def domainbed_parts(self, seed: int) -> Division:
         """A random fifth is "out". The rest, "in", is both trained on and reported."""
         inside, outside = self._divide(np.arange(len(self.files)), len(self.files) // 5, seed)
         return self._checked(inside, outside, inside)
 
-    def probe_parts(self, seed: int) -> Parts:
+    def probe_parts(self, seed: int) -> Division:
         """For a target with its own classes: `train` fits a classifier, and `test` scores it."""
         if (fitted := self.official.get("train")) is not None:
             for part in ("test", "val"):  # PACS's test list, for one, includes its train list.
@@ -86,14 +86,14 @@ class Domain:
         shuffled = generator(seed, "split", self.name).permutation(rows)
         return np.sort(shuffled[held:]), np.sort(shuffled[:held])
 
-    def _checked(self, train: Rows, val: Rows, test: Rows) -> Parts:
+    def _checked(self, train: Rows, val: Rows, test: Rows) -> Division:
         for what, rows in (("training", train), ("validation", val), ("testing", test)):
             if not len(rows):
                 raise InputError(
                     f'The domain "{self.name}" has {len(self.files)} image(s), and none is left '
                     f"for {what}. Add images."
                 )
-        return Parts(train, val, test)
+        return Division(train, val, test)
 
 
 def generator(*key: int | str) -> np.random.Generator:
