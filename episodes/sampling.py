@@ -261,7 +261,10 @@ def _large_groups(dataset: str, groups: dict[str, list[int]], way: int | None) -
     if small:
         logger.warning(
             '%d of the %d superclasses of "%s" have fewer than %d classes and are left out.',
-            *(len(small), len(groups), dataset, way),
+            len(small),
+            len(groups),
+            dataset,
+            way,
         )
     return [members for name, members in groups.items() if name not in small]
 

@@ -169,7 +169,9 @@ def _own_dataset(
             logger.warning(
                 '%s seems to hold "%s", but is read as plain class folders. To take only the '
                 "benchmark's images, and check them, convert it with --dataset %s.",
-                *(source, standard[0].dataset, standard[0].dataset),
+                source,
+                standard[0].dataset,
+                standard[0].dataset,
             )
             return Found(name, str(source), lambda specs: folders)
     return None

@@ -118,7 +118,9 @@ class Conversion:
             logger.warning(
                 '%s is not the standard "%s": %s. Reports will mark it as partial. If it is '
                 "another dataset, give its class folders with --dataset folders.",
-                *(self.where, self.source.spec.name, "; ".join(problems)),
+                self.where,
+                self.source.spec.name,
+                "; ".join(problems),
             )
         return bool(problems)
 

@@ -72,7 +72,8 @@ def find_datasets(root: Folder, *, benchmarks: bool = True) -> list[Found]:
         if found.dataset not in taken and not (name in archives and found.dataset in unpacked)
     ]
     # Any dataset but MNIST may have folders of its own, which are not left out.
-    if (below or taken == {"mnist"}) and (rest := [name for name in inside if not inside[name]]):
+    rest = [name for name in inside if not inside[name]]
+    if rest and (below or taken == {"mnist"}):
         logger.warning("Leaving out what is not a dataset that is known: %s.", quoted(rest[:20]))
     return here + below
 

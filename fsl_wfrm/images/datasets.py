@@ -57,7 +57,8 @@ def labelled_images(source: Any, labels: list[Any]) -> Iterator[Any]:
     names, unlabelled = _class_names(source), 0
     for image, label in _samples(source):
         label = np.asarray(label.cpu() if hasattr(label, "cpu") else label)
-        if label.size != 1 or (label := label.item()) is None:
+        label = label.item() if label.size == 1 else None
+        if label is None:
             raise InputError("The dataset must give each image with one label. Or give labels too.")
         if names and label == -1 and label not in names:  # As Hugging Face marks them.
             unlabelled += 1
@@ -142,12 +143,13 @@ def _class_names(source: Any) -> dict[int, Any]:
         return first
     if getattr(source, "target_transform", None):
         return {}
-    if isinstance(numbers := getattr(source, "class_to_idx", None), Mapping):
+    numbers, features = getattr(source, "class_to_idx", None), getattr(source, "features", None)
+    if isinstance(numbers, Mapping):
         inverse = {number: name for name, number in numbers.items()}
         return inverse if len(inverse) == len(numbers) else {}  # Merged classes have no one name.
     # Other datasets keep a count under this name, or the labels themselves.
     names = getattr(source, "classes", None)
-    if isinstance(features := getattr(source, "features", None), Mapping):
+    if isinstance(features, Mapping):
         label = next((features[key] for key in _LABEL_KEYS if key in features), None)
         names = getattr(label, "names", names)
     if isinstance(names, list | tuple | np.ndarray) and all(isinstance(n, str) for n in names):

@@ -75,7 +75,8 @@ def warn_of_losses(glances: Counter[Glance]) -> None:
                 used,
             )
     for kind in {kind for kind, _, _ in groups}:
-        if len(whites := sorted(white for other, _, white in groups if other == kind)) > 1:
+        whites = sorted(white for other, _, white in groups if other == kind)
+        if len(whites) > 1:
             logger.warning(
                 "White is %g in some images of %s and %g in others. If they are on one scale, "
                 "state it with --pixel-range.",

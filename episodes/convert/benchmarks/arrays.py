@@ -132,7 +132,8 @@ def _as_rgb(pixels: np.ndarray, name: str) -> np.ndarray:
             "%s is read as BGR, but its first channel is the brighter by %.0f levels, as "
             "ImageNet's red is. If this copy was saved as RGB, it needs --dataset tiered_imagenet "
             "--bands 3,2,1.",
-            *(name, first - last),
+            name,
+            first - last,
         )
     return pixels[..., ::-1]
 

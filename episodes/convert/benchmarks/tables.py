@@ -183,7 +183,8 @@ def _read(
 def _located(folder: Folder, name: str) -> tuple[str, File | None]:
     """Some tables leave out the extension."""
     names = [name] if has_image_suffix(name) else [f"{name}.jpg", f"{name}.JPEG", name]
-    return next(((each, file) for each in names if (file := folder.file(each))), (name, None))
+    found = next(filter(folder.file, names), name)
+    return found, folder.file(found)
 
 
 def _items(folder: Folder, files: Mapping[str, File | None]) -> Iterator[Item]:

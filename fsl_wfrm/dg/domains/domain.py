@@ -75,7 +75,8 @@ class Domain:
         """For a target with its own classes: `train` fits a classifier, and `test` scores it."""
         if (fitted := self.official.get("train")) is not None:
             for part in ("test", "val"):  # PACS's test list, for one, includes its train list.
-                if len(scored := np.setdiff1d(self.official.get(part, fitted), fitted)):
+                scored = np.setdiff1d(self.official.get(part, fitted), fitted)
+                if len(scored):
                     return self._checked(fitted, scored, scored)
         order = generator(seed, "split", self.name).permutation(len(self.files))
         by_class = [order[self.labels[order] == label] for label in range(len(self.classes))]

@@ -120,7 +120,8 @@ def with_lists(domain: Domain, lists: Lists) -> Domain:
     for row, file in enumerate(domain.files):
         rows.setdefault(_path(file.name).rpartition("/")[2], []).append(row)
     parts = {part: _rows(file, domain, rows) for part, file in own.items()}
-    if len(both := np.intersect1d(parts["train"], parts.get("val", []))):
+    both = np.intersect1d(parts["train"], parts.get("val", []))
+    if len(both):
         raise InputError(
             f"{own['train'].name} and {own['val'].name} share {len(both)} image(s), such as "
             f"{domain.files[both[0]].name}. Validation images must not be trained on."
