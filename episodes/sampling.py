@@ -13,7 +13,7 @@ from fsl_wfrm.episodes.imagesampling import Buffer, Disjoint, Uniform, subset
 from fsl_wfrm.episodes.spec import DatasetSpec, split_name
 from fsl_wfrm.episodes.store import Store
 from fsl_wfrm.errors import InputError, require_choice, require_integer
-from fsl_wfrm.images.labelled import SPLITS
+from fsl_wfrm.images.classfolders import SPLITS
 
 logger = logging.getLogger(__name__)
 

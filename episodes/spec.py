@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from fsl_wfrm.errors import require_choice
-from fsl_wfrm.images.labelled import SPLIT_FOLDERS, SPLITS
+from fsl_wfrm.images.classfolders import SPLIT_FOLDERS, SPLITS
 
 
 def split_name(name: str) -> str:

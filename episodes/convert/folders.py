@@ -6,16 +6,9 @@ from pathlib import Path
 
 from fsl_wfrm.episodes.convert.source import Images, Source
 from fsl_wfrm.episodes.spec import ClassSpec, DatasetSpec
+from fsl_wfrm.images.classfolders import SPLITS, ClassFolders, class_folders, split_folders, unwrap
 from fsl_wfrm.images.folders import Folder
-from fsl_wfrm.images.labelled import (
-    SPLITS,
-    ClassFolders,
-    class_folders,
-    read_labelled,
-    require_two_classes,
-    split_folders,
-    unwrap,
-)
+from fsl_wfrm.images.labelled import read_labelled, require_two_classes
 
 logger = logging.getLogger(__name__)
 

@@ -20,8 +20,8 @@ from fsl_wfrm.episodes.convert.source import Source, parsing
 from fsl_wfrm.episodes.convert.specs import Specs, parse_spec
 from fsl_wfrm.episodes.spec import DatasetSpec
 from fsl_wfrm.errors import InputError, quoted
+from fsl_wfrm.images.classfolders import unwrap
 from fsl_wfrm.images.folders import File, Folder, open_folder
-from fsl_wfrm.images.labelled import unwrap
 
 logger = logging.getLogger(__name__)
 

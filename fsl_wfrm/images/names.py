@@ -3,6 +3,7 @@
 import logging
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
@@ -68,3 +69,13 @@ def joined_labels(labels: Iterable[str]) -> set[str]:
         label: names if len(names) > 1 else set(label.split()) for label, names in parts.items()
     }
     return {label for label, names in parts.items() if len(names) > 1 and names <= alone}
+
+
+def warn_of_unlabelled(source: object, counts: Counter[str]) -> None:
+    if counts:
+        logger.warning(
+            "Leaving out %d unlabelled image(s) of %s, marked %s. If that is a class, rename it.",
+            counts.total(),
+            source,
+            quoted(sorted(counts)),
+        )

@@ -11,7 +11,7 @@ from fsl_wfrm import InputError
 from fsl_wfrm.episodes import Store
 from fsl_wfrm.episodes.spec import ClassSpec, DatasetSpec
 from fsl_wfrm.episodes.writer import write_store
-from fsl_wfrm.images.labelled import SPLITS
+from fsl_wfrm.images.classfolders import SPLITS
 
 classes = st.tuples(
     st.text(min_size=1), st.sampled_from(SPLITS), st.lists(st.binary(min_size=1), max_size=4)

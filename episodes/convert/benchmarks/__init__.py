@@ -11,8 +11,8 @@ from fsl_wfrm.episodes.convert.benchmarks.standards import EUROSAT, STANDARDS
 from fsl_wfrm.episodes.convert.folders import read_folders
 from fsl_wfrm.episodes.convert.source import Source
 from fsl_wfrm.errors import InputError
+from fsl_wfrm.images.classfolders import SPLITS, unwrap
 from fsl_wfrm.images.folders import Folder
-from fsl_wfrm.images.labelled import SPLITS, unwrap
 
 Reader = Callable[[], Source]
 

@@ -8,8 +8,8 @@ from typing import Any
 from fsl_wfrm.episodes.convert.source import Images, Source
 from fsl_wfrm.episodes.spec import ClassSpec, DatasetSpec
 from fsl_wfrm.errors import InputError
+from fsl_wfrm.images.classfolders import SPLITS
 from fsl_wfrm.images.folders import File, Folder
-from fsl_wfrm.images.labelled import SPLITS
 
 IMAGE_FOLDERS = ("images", "data", "train", "val", "test")
 """Where the class folders may be, beside a list of them."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fsl_wfrm.episodes.spec import ClassSpec
-from fsl_wfrm.images.labelled import SPLITS
+from fsl_wfrm.images.classfolders import SPLITS
 
 
 @dataclass(frozen=True)

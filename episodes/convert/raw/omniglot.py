@@ -9,9 +9,9 @@ from fsl_wfrm.episodes.convert.source import NO_IMAGES, Images, Source, jpeg
 from fsl_wfrm.episodes.convert.specs import Specs
 from fsl_wfrm.episodes.spec import ClassSpec, DatasetSpec
 from fsl_wfrm.errors import InputError
+from fsl_wfrm.images.classfolders import SPLITS
 from fsl_wfrm.images.decoding import decode
 from fsl_wfrm.images.folders import Folder, open_folder
-from fsl_wfrm.images.labelled import SPLITS
 
 _HALVES = ("images_background", "images_evaluation")
 _VALIDATION = (

@@ -16,8 +16,9 @@ from fsl_wfrm.dg.domains.rotated import dealt_digits, has_mnist, shared_digits
 from fsl_wfrm.dg.domains.trees import find_lists, read_domain, read_tree
 from fsl_wfrm.episodes.store import Store, is_hdf5
 from fsl_wfrm.errors import InputError, quoted
+from fsl_wfrm.images.classfolders import unwrap
 from fsl_wfrm.images.folders import File, Folder, composed, open_folder
-from fsl_wfrm.images.labelled import is_list, read_labelled, unwrap
+from fsl_wfrm.images.labelled import is_list, read_labelled
 
 logger = logging.getLogger(__name__)
 

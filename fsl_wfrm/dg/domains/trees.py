@@ -9,8 +9,8 @@ import numpy as np
 
 from fsl_wfrm.dg.domains.domain import Domain, Rows
 from fsl_wfrm.errors import InputError, quoted
+from fsl_wfrm.images.classfolders import SPLIT_FOLDERS, class_folders, unwrap, warn_of_loose_images
 from fsl_wfrm.images.folders import File, Folder, composed
-from fsl_wfrm.images.labelled import SPLIT_FOLDERS, class_folders, unwrap, warn_of_loose_images
 from fsl_wfrm.images.tables import read_text
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ import pytest
 from fsl_wfrm import InputError
 from fsl_wfrm.episodes.convert import specs
 from fsl_wfrm.episodes.convert.specs import Specs
-from fsl_wfrm.images.labelled import SPLITS
+from fsl_wfrm.images.classfolders import SPLITS
 from tests.helpers import shared
 
 PUBLISHED = {
