@@ -27,7 +27,6 @@ _MARKS = {
     "an ONNX model": rb"\x08.\x12.*\x06format\x12\rfsl-wfrm-onnx",
     "a store": rb"\x89HDF\r\n\x1a\n\x03.{,200}\x07offsets.{,40}\x04spec",
     "a checkpoint": rb"PK\x03\x04.{,200}\x00format_version",
-    "a checkpoint of fsl-wfrm": rb"PK\x03\x04.{,200}\x00format_version",
     # Uncompressed, with text in `paths`, then `features`, and no third array.
     "a NumPy archive": rb"PK\x03\x04.{4}\0\0.{20}paths\.npy.{,60}'<U.*features\.npy.{,120}"
     rb"PK\x05\x06\0{4}\x02\0",
