@@ -65,6 +65,14 @@ def notes(run: DomainRun, rows: Sequence[Row], interval: str) -> list[str]:
             f'"{ALL_DOMAINS}" was trained on every domain. Its accuracy is on the validation '
             "images that selected it, not on an unseen domain."
         )
+    for target in run.manifest.targets:
+        copied = [trial for trial in run.trials if trial.dataset == target and trial.copies]
+        if copied:
+            worst = max(copied, key=lambda trial: trial.copies)
+            sentences.append(
+                f'Of the {worst.total} scored images of "{target}", a source also has '
+                f"{worst.copies}, so its accuracy is optimistic."
+            )
     if any(row["ci95"] is not None for row in rows):
         sentences.insert(0, interval_note(interval, "seeds"))
     return sentences

@@ -117,6 +117,9 @@ class DomainRun(Run):
             row["gain_standard_error"] = paired.get("standard_error")
         trained = [trial.criterion or 0 for trial in trials if trial.step]
         row["criterion"] = fmean(trained) if trained else None
+        copies = [max(t.copies for t in trials if t.dataset == target) for target in datasets]
+        if any(copies):
+            row["copies"] = sum(copies)
         return row
 
     def gain(

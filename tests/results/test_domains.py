@@ -2,7 +2,9 @@
 
 import html
 import json
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from scipy import stats
@@ -10,6 +12,7 @@ from scipy import stats
 from fsl_wfrm import InputError
 from fsl_wfrm.report.overall import overall_dg_rows
 from fsl_wfrm.report.render import FORMATS, render
+from fsl_wfrm.results import load_run
 from fsl_wfrm.results.domains import DomainRun, model_path
 from fsl_wfrm.results.log import Trial, as_line, read_trials
 from fsl_wfrm.results.manifest import Manifest
@@ -90,6 +93,17 @@ def test_every_format_says_where_the_oracle_was_used(style, run):
     text = render(run, style, "erm")
     assert ("WFRM (oracle)" if style == "latex" else "wfrm@oracle") in text
     assert style in ("json", "csv") or "labels, so are optimistic" in text
+
+
+def test_copies_of_a_targets_images_in_a_source_are_reported(run):
+    copied = load_run(Path(__file__).parents[1] / "data/v6/dg-run")
+    assert {row["copies"] for row in copied.summary()} == {1}
+    for style in ("table", "latex"):
+        assert re.search(
+            r"Of the 8 scored images of \S+ a source also has 1", render(copied, style)
+        )
+        assert "also has" not in render(run, style)
+    assert not any("copies" in row for row in run.summary())
 
 
 def test_a_run_with_no_trials_yet_says_what_it_lacks(run):
