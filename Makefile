@@ -1,11 +1,13 @@
 PYTHON ?= python3
 WORKERS ?= 2
 BIN := .venv/bin
+FLOORS ?= .venv/floors
+OLDEST_PYTHON := $(shell sed -n 's/^requires-python = ">=\(.*\)"/\1/p' pyproject.toml)
 
 # Few of the dependencies' modules are ever imported, so those are compiled on first use, and kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format learn2learn test-simulated-gpu gpu-kit gpu-check
+.PHONY: demo test test-floors lint format learn2learn test-simulated-gpu gpu-kit gpu-check
 
 demo: .venv/.installed
 	$(BIN)/fsl-wfrm demo --html runs/demo.html
@@ -17,6 +19,17 @@ test: .venv/.installed-dev
 # The simulation cannot be undone, so these tests have a process of their own.
 test-simulated-gpu: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -p tests.simgpu -m cuda --numprocesses $(WORKERS) $(ARGS)
+
+# Between them, these call each of the users' dependencies, which are held at their lowest versions.
+FLOOR_TESTS := tests/test_reference_episode.py tests/test_stored_formats.py tests/images \
+	tests/backbones/test_generic.py tests/cli/test_commands.py tests/cli/test_fit.py \
+	tests/model/test_stored_models.py tests/model/test_export.py tests/model/test_estimator.py \
+	tests/episodes/convert/test_raw.py tests/episodes/convert/test_records.py \
+	tests/episodes/convert/test_specs.py tests/dg/test_targets.py tests/report/test_report.py \
+	tests/runtime/test_atomic.py
+
+test-floors: $(FLOORS)/.installed
+	OMP_NUM_THREADS=1 $(FLOORS)/bin/pytest $(FLOOR_TESTS) $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -41,8 +54,16 @@ learn2learn: .venv/.learn2learn
 	$(BIN)/python $<
 	touch $@
 
-$(BIN)/pip:
-	$(PYTHON) -m venv .venv
+$(BIN)/pip $(FLOORS)/bin/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < tuple(map(int, "$(OLDEST_PYTHON)".split("."))))' \
+		|| { echo "$(PYTHON) is not Python $(OLDEST_PYTHON) or later. Name one, as in: make PYTHON=python$(OLDEST_PYTHON)" >&2; exit 1; }
+	$(PYTHON) -m venv $(@:/bin/pip=)
+
+$(FLOORS)/.installed: pyproject.toml | $(FLOORS)/bin/pip
+	$(FLOORS)/bin/python scripts/floors.py > $(FLOORS)/constraints.txt
+	$(FLOORS)/bin/pip install --no-compile --constraint $(FLOORS)/constraints.txt \
+		--editable '.[heic,onnx,web]' httpx hypothesis markdown-it-py pandas pytest tfrecord
+	touch $@
 
 .venv/.installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --editable '.[onnx,web]'

@@ -82,3 +82,14 @@ def test_the_demo_runs_with_pretrained_weights(installed, tmp_path):
     assert list(accuracies) == ["protonet", "instant", "wfrm-plus"]
     assert min(accuracies.values()) > 40  # Chance is 20.
     assert [path.name for path in tmp_path.iterdir()] == ["demo.html"]
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+def test_make_refuses_an_old_python_before_it_makes_an_environment(tmp_path):
+    shutil.copy(ROOT / "Makefile", tmp_path)
+    (tmp_path / "pyproject.toml").write_text('requires-python = ">=3.99"\n')
+    command = ["make", "demo", f"PYTHON={sys.executable}"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode != 0
+    assert "is not Python 3.99 or later" in result.stderr
+    assert not (tmp_path / ".venv").exists()
