@@ -194,7 +194,7 @@ def _check_for_splits(root: Folder, classes: dict[str, Folder]) -> None:
         )
     splits = [name for name in classes if _SPLIT_LIKE.fullmatch(name)]
     nested = [name for name in splits if classes[name].folders()]
-    if nested and len(splits) == len(classes) > 1:
+    if nested and len(splits) == len(classes) and len(root.folders()) > 1:
         raise InputError(
             f"{root.name} holds the splits {quoted(splits)}, not classes. Give the folder of the "
             f"one to learn from, such as {classes[nested[0]].name}."

@@ -110,7 +110,8 @@ class Folder(ABC):
         for name, file in self.files():
             if unread_format(b"", name):
                 if twins is None:
-                    twins = {_stem(other) for other, _ in self.files() if _is_readable(other)}
+                    twins = {other for other, _ in self.files() if _is_readable(other)}
+                    twins |= set(map(_stem, twins))
                 if _stem(name) in twins:
                     continue
             if file.is_image():

@@ -25,7 +25,7 @@ def read_list(path: Path, columns: Sequence[str] = ()) -> list[tuple[File, str, 
     """Each listed file, its label, which may be empty, and its group."""
     rows, locator = _rows(path)
     header = _header(rows, locator, [name for name in columns if not name.isdecimal()])
-    body = [row for row in rows if row.line > header.line]
+    body = [row for row in rows if row.line > header.line and not row.is_comment()]
     where, *labels = [_column(header, name) for name in columns] or _columns(header, body, locator)
 
     is_named, groups = labels == header.headed(*_LABELS), header.headed("group")
@@ -37,7 +37,8 @@ def read_list(path: Path, columns: Sequence[str] = ()) -> list[tuple[File, str, 
         if row.cell(0).startswith("#") and where and row is not header and locator.find(cell):
             raise row.fault("could be a comment or a label with #. Remove it, or put paths first")
         # Above the first image, a row that shares a label is a faulty entry, and no title.
-        is_title = row.line < start and not (row.line > header.line and {*names} - {""} & used)
+        is_title = row.line < start and (names[0] not in used or not names[0])
+        is_title |= row.line < header.line and not locator.find(cell)
         is_note = (row.cell(0)[:1] == "#" or row.cells == header.cells) and not locator.find(cell)
         if row is header or is_note or (is_title and not has_image_suffix(cell)):
             left_out.append(row)
@@ -113,7 +114,6 @@ def _column(header: Row, name: str) -> int:
 def _columns(header: Row, body: list[Row], locator: Locator) -> list[int]:
     """That of the paths, and then that of the labels, or one for each class."""
     body = [row for row in body if any(map(locator.names_image, row.cells.values()))]
-    body = [row for row in body if not row.is_comment()]
     named = header.headed(*_LABELS)
     used = sorted({c for row in body for c in row.cells} - {*header.headed("group")} | {*named})
     cells = {column: [row.cell(column) for row in body] for column in used}

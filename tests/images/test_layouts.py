@@ -46,6 +46,9 @@ def test_unlabelled_folders_are_left_out_and_counted(tmp_path, caplog):
     assert counts(tmp_path) == {"a": 1, "b": 1}
     assert "Leaving out 3 unlabelled image(s)" in caplog.text
     assert counts(tmp_path, known=["none of these"])["none of these"] == 2
+    write_classes(tmp_path / "z", {"train/a": 1, "train/b": 1, "unlabelled": 1})
+    with pytest.raises(InputError, match="splits"):
+        counts(tmp_path / "z", known=["a", "b"])
 
 
 def test_a_lone_folder_of_folders_is_not_taken_for_new_classes(tmp_path):

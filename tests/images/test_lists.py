@@ -128,6 +128,7 @@ FORMS = {
     "Label Studio's uploads": "annotator,choice,id,image\n"
     + rows("1,{c},{i},/data/upload/7/{n}.png"),
     "Label Studio's files": "choice,image\n" + rows("{c},/data/local-files/?d={n}%2Epng"),
+    "joined below rows without a header": "0,cat\n1,dog\npath,label\n2,cat\n3,dog\n",
     "a joined list": "path,label\n" + rows("{n},{c}") + "path,label\n" + rows("{n}.png,{c} "),
 }
 

@@ -101,6 +101,3 @@ def generator(*key: int | str) -> np.random.Generator:
     """A stream that depends on `key` alone, so never on another domain or on what ran before."""
     digest = hashlib.sha256("\0".join(map(str, key)).encode()).digest()
     return np.random.default_rng(int.from_bytes(digest[:16]))
-
-
-file_in_memory = File.in_memory
