@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 BACKBONE = "dinov2-small"
 IMAGE_SIZE = 224
+GROUPINGS = ("auto", "folders", "none")
 """For a backbone that has no fixed size of its own."""
 
 BACKBONES = f"{BACKBONE}, dino-vits16, a timm model, a Hugging Face repository, or a local path."

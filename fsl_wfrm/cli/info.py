@@ -9,6 +9,7 @@ from fsl_wfrm.errors import InputError
 from fsl_wfrm.report.render import settings_of
 from fsl_wfrm.report.tables import aligned
 from fsl_wfrm.results import load_run
+from fsl_wfrm.runtime.atomic import is_of_kind
 
 Facts = list[tuple[str, object]]
 
@@ -66,9 +67,9 @@ def _run_facts(path: Path) -> Facts:
 
 
 def _backbone_facts(path: Path) -> Facts:
-    from fsl_wfrm.backbones.metatrained import BackboneFile, is_backbone_file
+    from fsl_wfrm.backbones.metatrained import BackboneFile
 
-    if not is_backbone_file(path):
+    if not path.is_file() or not is_of_kind(path, "a backbone"):
         return []
     training = BackboneFile.read(path).training
     return [
@@ -81,16 +82,23 @@ def _backbone_facts(path: Path) -> Facts:
 
 
 def _model_facts(path: Path) -> Facts:
+    from fsl_wfrm.model.estimate import Estimate
     from fsl_wfrm.model.file import ModelFile
 
     file = ModelFile.read(path)
     backbone, training = file.description["backbone"], file.description["training"]
     classes = file.description["classes"]
+    calibrated = "yes" if file.group("calibration") else "no"
+    if count := training.get("calibrated_on"):
+        calibrated += f", on {count} other images"
+    if training.get("rejection_is_weak"):
+        calibrated += ", but --reject may let images of another kind through"
     if file.is_from_dg:
         own = [(key, training[key]) for key in ("seed", "selection", "step")]
         own += [("source", name) for name in training["sources"]]
     else:
         own = [("weights", backbone["fingerprint"])]
+        own += [("held-out accuracy", Estimate.stored(training) or "unknown")]
         counts = zip(classes, training["images_per_class"], strict=True)
         classes = [f"{name} ({count} images)" for name, count in counts]
     return [
@@ -102,9 +110,11 @@ def _model_facts(path: Path) -> Facts:
             backbone["name"]
             + (" (embedded)" if file.group("backbone") and not file.is_from_dg else ""),
         ),
+        *([("commit", backbone["commit"])] if backbone["commit"] else []),
         *own,
         *((key.replace("_", " "), v) for key, v in file.description["preprocessing"].items()),
-        ("calibrated", "yes" if file.group("calibration") else "no"),
+        ("calibrated", calibrated),
+        *([("reject", training["reject"])] if "reject" in training else []),
         *([("support images", "kept in the file")] if file.group("kept") else []),
         *(("class", name) for name in classes),
     ]

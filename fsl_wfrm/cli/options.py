@@ -23,7 +23,6 @@ Episodes = Annotated[int, Option(help="Episodes per dataset.")]
 Paper = Annotated[bool, Option(help="The paper's backbone, pixels, image sampling and rates.")]
 Seed = Annotated[int, option(Sampling, "seed")]
 Backbone = Annotated[str, option(Pretrained, "backbone")]
-ImageSize = Annotated[int, Option(help="Pixels a side; a multiple of the patch size.")]
 METHODS = (
     "protonet, protonet-euclidean, instant, ett, fgsm-f, wfrm, wfrm-plus, dipa, ln-tune, lora, "
     "linear-probe, pmf, full, url, tsa, deta. Add a perturbation as in lora+wfrm, or a setting "
@@ -34,9 +33,6 @@ _RATE = "Learning rate.{} [default: the method's; 0.001 for wfrm]"
 _RHO = "Perturbation radius.{} [default: 10; fgsm-f 0.01; wfrm-plus 0.4 of a feature's length]"
 _ALPHA = "Weight of the perturbed loss.{} [default: 0.5]"
 Steps = Annotated[int | None, Option(help=_STEPS.format(""))]
-Rate = Annotated[float | None, Option("--lr", help=_RATE.format(""))]
-Rho = Annotated[float | None, Option(help=_RHO.format(""))]
-Alpha = Annotated[float | None, Option(help=_ALPHA.format(""))]
 
 _SWEEP = " A list with commas is swept."
 _PAPER = " `paper` gives eTT's family the paper's rate for each dataset."
@@ -47,8 +43,6 @@ AlphaList = Annotated[str | None, Option(metavar="X,...", help=_ALPHA.format(_SW
 
 Device = Annotated[str, option(Hardware, "device")]
 Precision = Annotated[str, option(Hardware, "precision")]
-Compile = Annotated[str, option(Hardware, "compile")]
-MaxMemory = Annotated[str | None, option(Hardware, "max_memory")]
 SkipUnreadable = Annotated[
     bool, Option("--skip-unreadable", help="Go on without the images that cannot be read.")
 ]

@@ -11,6 +11,7 @@ from fsl_wfrm.cli import options, running
 from fsl_wfrm.errors import require_choice
 from fsl_wfrm.report.tables import printable
 from fsl_wfrm.runtime.atomic import require_writable
+from fsl_wfrm.settings import GROUPINGS
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +29,9 @@ def score(
         Path | None,
         Option(metavar="NEW_MODEL", help="Also write the model, calibrated on these images."),
     ] = None,
+    groups: Annotated[
+        str, Option(help="auto, folders or none: which images count as one object, as in `fit`.")
+    ] = "auto",
     columns: options.Columns = None,
     skip_unreadable: options.SkipUnreadable = False,
     backbone: options.MovedBackbone = None,
@@ -36,6 +40,7 @@ def score(
 ) -> None:
     """Measure a fitted model on labelled images."""
     require_choice("format", style, running.FORMATS)
+    require_choice("--groups", groups, GROUPINGS)
     if html is not None:
         running.require_output("--html", html, (".html", ".htm"), [model, labelled])
     from fsl_wfrm.images.labelled import read_labelled
@@ -47,15 +52,18 @@ def score(
     inference = running.Inference(model, backbone, device, precision)
     inference.model.require_classes()
     stored = None if calibrate_into is None else inference.require_model_file("--calibrate-into")
-    files, labels, _ = read_labelled(labelled, columns=columns, known=inference.model.classes)
-    truths = class_indices(labels, inference.model.classes)
-    card = Scorecard(inference.model, keep_features=calibrate_into is not None)
-    mistakes = Gallery(limit=60)
+    classes, by_folder = inference.model.classes, groups == "folders"
+    files, labels, given = read_labelled(
+        labelled, columns=columns, known=classes, folder_groups=by_folder
+    )
+    truths = class_indices(labels, classes)
+    card = Scorecard(inference.model, is_grouped=groups != "none", keep_features=bool(stored))
+    mistakes, found = Gallery(limit=60), False
     for prediction in inference.on(files, len(files)):
-        card.add(prediction, truth := truths[prediction.position])
-        if prediction.choice() != truth:
+        truth, found = truths[prediction.position], True
+        if card.add(prediction, truth, given[prediction.position]) and prediction.choice() != truth:
             mistakes.add(prediction, float(prediction.probabilities[truth]))
-    inference.report_unreadable(skip=skip_unreadable, found=bool(card.confusion.any()))
+    inference.report_unreadable(skip=skip_unreadable, found=found)
 
     for warning in card.warnings():
         logger.warning(printable(warning))

@@ -1,6 +1,6 @@
 """The one fine-tuning loop."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -10,12 +10,12 @@ from torch import Tensor
 from fsl_wfrm.adapters.adapter import Setup, start_adapter
 from fsl_wfrm.backbones.adaptation import UNADAPTED, Adaptation
 from fsl_wfrm.backbones.encoder import Encoder
-from fsl_wfrm.backbones.taps import Tap, tap_widths, tapped
+from fsl_wfrm.backbones.taps import Tap, tapped
 from fsl_wfrm.errors import DivergenceError, InputError, require_kind
 from fsl_wfrm.fewshot.chunks import Chunking
 from fsl_wfrm.fewshot.methods.blend import require_room
 from fsl_wfrm.fewshot.methods.heads import HeadState
-from fsl_wfrm.fewshot.methods.instant import Instant, Solution, instant_taps
+from fsl_wfrm.fewshot.methods.instant import Instant
 from fsl_wfrm.fewshot.methods.method import Method
 from fsl_wfrm.model.readout import Readout
 from fsl_wfrm.risk import wfrm_loss
@@ -34,7 +34,10 @@ class Fitted:
     taps: tuple[Tap, ...] = ()
 
     def features(self, encoder: Encoder, images: Tensor, max_memory: int | None = None) -> Tensor:
-        return encode(encoder, images, self.adaptation, max_memory, self.taps)
+        """[B, D] of images that are needed only once, such as queries."""
+        folded = encoder.folded(self.adaptation)
+        chunking = Chunking.plan(encoder, folded, max_memory)
+        return chunking.map(lambda chunk: tapped(encoder, self.taps, chunk, folded), images)
 
     def logits(self, features: Tensor) -> Tensor:
         """[B, way]"""
@@ -99,7 +102,7 @@ class HeadTuner:
 
     def _started(self, support: Tensor) -> HeadState:
         if self.head is None:
-            assert not isinstance(self.method.head, Instant)
+            assert not isinstance(self.method.head, Instant), "FrozenPass fits instant"
             head = self.method.head.start(support.detach(), self.labels, self.generator)
             self.head = require_kind("A head's `start`", head, HeadState).to(
                 support.device, support.dtype
@@ -147,7 +150,7 @@ class Tuner(HeadTuner):
 
         drawn = views.draw(method.schedule.steps, len(images), self.generator) if views else []
         self._draws = [upload(draws, encoder.device).to(encoder.stream_dtype) for draws in drawn]
-        most = len(self._rows(max(map(len, drawn), default=0)))
+        most = max(len(images), self._clean_images() + max(map(len, drawn), default=0))
         self.chunking.held = min(self.chunking.held, most)
         self.chunking.size = min(self.chunking.size, most)
 
@@ -172,30 +175,33 @@ class Tuner(HeadTuner):
         readout = blend.readout(features, self.labels, final.width, adaptation.class_tokens)
         return Fitted(adaptation, readout, losses, taps)
 
-    def _rows(self, views: int) -> Tensor:
-        """What a step with so many views encodes. Negative rows are the images as they are."""
-        is_clean = not views or (self.method.views and self.method.views.clean_prototypes)
-        return torch.arange(-len(self.images) if is_clean else 0, views, device=self.encoder.device)
+    def _clean_images(self) -> int:
+        """How many images a step encodes as they are, ahead of its views."""
+        views = self.method.views
+        return len(self.images) if views is None or views.clean_prototypes else 0
 
     def _support_gradients(self) -> Tensor:
         self.zero_grad()
-        count = len(self.images)
-        draws = self._draws[self.steps_taken] if self._draws else torch.empty(0)
-        return self.chunking.backpropagate_through(
-            self.encoder.folded(self.adapter()),
-            lambda rows, adaptation: self._encode(rows, draws, adaptation),
-            lambda h: self.loss(h[:count], h[count:]) if len(h) > count else self.loss(h),
-            self._rows(len(draws)) if self.tokens is None else self.tokens,
-        )
+        count, adaptation = len(self.images), self.encoder.folded(self.adapter())
 
-    def _encode(self, rows: Tensor, draws: Tensor, adaptation: Adaptation) -> Tensor:
-        encoder, views = self.encoder, self.method.views
+        def loss(h: Tensor) -> Tensor:
+            return self.loss(h[:count], h[count:]) if len(h) > count else self.loss(h)
+
         if self.tokens is not None:
-            return self._finish(rows, adaptation)
-        pixels = encoder.normalise(self.images[rows % len(self.images)])
-        if views is not None and len(draws):
-            pixels = pixels.where((rows < 0)[:, None, None, None], views.apply(pixels, draws[rows]))
-        return encoder.encode(pixels, adaptation)
+            return self.chunking.backpropagate_through(adaptation, self._finish, loss, self.tokens)
+        draws = self._draws[self.steps_taken] if self._draws else torch.empty(0)
+        clean = self._clean_images() if len(draws) else count
+
+        def encode(rows: Tensor, adaptation: Adaptation) -> Tensor:
+            pixels = self.encoder.normalise(self.images[rows % count])
+            if self.method.views is not None and len(draws):
+                is_view, draw_of_row = rows >= clean, (rows - clean).clamp(min=0)
+                viewed = self.method.views.apply(pixels, draws[draw_of_row])
+                pixels = viewed.where(is_view[:, None, None, None], pixels)
+            return self.encoder.encode(pixels, adaptation)
+
+        rows = torch.arange(clean + len(draws), device=self.encoder.device)
+        return self.chunking.backpropagate_through(adaptation, encode, loss, rows)
 
 
 def fine_tune(
@@ -215,11 +221,6 @@ def fine_tune(
     `final` makes the readout's features, if they are wanted in another precision.
     """
     final = final or encoder
-    if isinstance(method.head, Instant):
-        taps = instant_taps(final.depth)
-        features = encode(final, images, max_memory=max_memory, taps=taps)
-        solution = Solution(method.head, features, tap_widths(final, taps), labels)
-        return Fitted(UNADAPTED, solution.readout().to(final.device), taps=taps)
     if method.adapter is None:
         chunking = chunking or Chunking.plan(final, UNADAPTED, max_memory)
         return fit_frozen(method, chunking.map(final.encode, images), labels, seed, on_step)
@@ -254,19 +255,6 @@ def fit_frozen(
     with _training(method, features.device, seed):
         losses = _take_steps(step, method.schedule.steps, on_step)
         return Fitted(UNADAPTED, tuner.readout(support), losses)
-
-
-def encode(
-    encoder: Encoder,
-    images: Tensor,
-    adaptation: Adaptation = UNADAPTED,
-    max_memory: int | None = None,
-    taps: Sequence[Tap] = (),
-) -> Tensor:
-    """[B, D] features of images that are needed only once, such as queries."""
-    folded = encoder.folded(adaptation)
-    chunking = Chunking.plan(encoder, folded, max_memory)
-    return chunking.map(lambda chunk: tapped(encoder, taps, chunk, folded), images)
 
 
 @contextmanager

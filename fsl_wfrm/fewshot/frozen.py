@@ -1,14 +1,13 @@
 """One unadapted pass of each image, which all the methods without an adapter share."""
 
-from collections.abc import Callable
-
 from torch import Tensor
 
 from fsl_wfrm.backbones.adaptation import UNADAPTED
 from fsl_wfrm.backbones.encoder import Encoder
-from fsl_wfrm.backbones.taps import Tap, tap_widths
-from fsl_wfrm.fewshot.finetune import Fitted, encode, fit_frozen
-from fsl_wfrm.fewshot.methods.instant import Instant, Solution, instant_taps
+from fsl_wfrm.backbones.taps import Tap, tap_widths, tapped
+from fsl_wfrm.fewshot.chunks import Chunking
+from fsl_wfrm.fewshot.finetune import Fitted, fit_frozen
+from fsl_wfrm.fewshot.methods.instant import Instant, instant_taps
 from fsl_wfrm.fewshot.methods.method import Method
 
 
@@ -24,24 +23,20 @@ class FrozenPass:
     def encode(self, images: Tensor) -> Tensor:
         """[B, columns], on the CPU."""
         taps = (Tap("unscaled"), *self.taps) if self.taps else ()
-        return encode(self.encoder, images, max_memory=self.max_memory, taps=taps).cpu()
+        chunking = Chunking.plan(self.encoder, UNADAPTED, self.max_memory)
+        return chunking.map(lambda chunk: tapped(self.encoder, taps, chunk), images).cpu()
 
-    def read_by(self, method: Method, features: Tensor) -> Tensor:
-        """The columns that this method's readout takes."""
-        width = self.encoder.width
-        return features[:, width:] if isinstance(method.head, Instant) else features[:, :width]
+    def embeddings(self, features: Tensor) -> Tensor:
+        return features[:, : self.encoder.width]
+
+    def tapped(self, features: Tensor) -> Tensor:
+        return features[:, self.encoder.width :]
 
     def fit(
-        self,
-        method: Method,
-        features: Tensor,
-        labels: Tensor,
-        seed: int = 0,
-        on_step: Callable[[], None] = lambda: None,
-        identities: Tensor | None = None,
-    ) -> Fitted:
-        own = self.read_by(method, features)
-        if not isinstance(method.head, Instant):
-            return fit_frozen(method, own, labels, seed, on_step)
-        solution = Solution(method.head, own, self.widths, labels, identities)
-        return Fitted(UNADAPTED, solution.readout(), taps=self.taps)
+        self, method: Method, support: Tensor, labels: Tensor, queries: Tensor, seed: int = 0
+    ) -> tuple[Fitted, Tensor]:
+        """What a method without an adapter learns, and the columns of the queries that it reads."""
+        if isinstance(method.head, Instant):
+            readout = method.head.fit(self.tapped(support), self.widths, labels).readout()
+            return Fitted(UNADAPTED, readout, taps=self.taps), self.tapped(queries)
+        return fit_frozen(method, self.embeddings(support), labels, seed), self.embeddings(queries)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fsl_wfrm.errors import InputError, first_line
+from fsl_wfrm.errors import InputError, first_line, require_choice
 from fsl_wfrm.images.datasets import images_of, labelled_images
 from fsl_wfrm.images.labelled import Label, read_labelled
 from fsl_wfrm.images.names import one_spelling
@@ -18,6 +18,7 @@ from fsl_wfrm.model.answers import Answers
 from fsl_wfrm.model.predict import Description, Floats, Prediction, Runner, predict_all
 from fsl_wfrm.model.scorecard import Scorecard, class_indices
 from fsl_wfrm.runtime.arguments import StrPath
+from fsl_wfrm.settings import GROUPINGS
 
 if TYPE_CHECKING:
     from fsl_wfrm.model.model import Model, Predictor
@@ -124,13 +125,28 @@ class Estimator(Classifier):
         prefix = type(self).__name__.lower()
         return np.array([f"{prefix}{index}" for index in range(self._predictor().width)], object)
 
-    def calibrate_on(self, X: Any, y: Any = None) -> Self:
-        """Calibrate on labelled images that the model has not learned from."""
-        self._fitted().require_classes()
-        card = Scorecard(self._model, keep_features=True)
+    def calibrate_on(self, X: Any, y: Any = None, groups: Any = None) -> Self:
+        """Calibrate on labelled images that the model has not learned from.
+
+        `groups` names each image's object, or is "none", as in `fit`.
+        """
+        model, is_grouped = self._fitted(), not (isinstance(groups, str) and groups == "none")
+        model.require_classes()
+        if isinstance(groups, str):
+            require_choice("groups", groups, GROUPINGS)
+        given = None if groups is None or isinstance(groups, str) else as_groups(groups)
+        if y is None and isinstance(X, str | os.PathLike):
+            by_folder = isinstance(groups, str) and groups == "folders"
+            X, y, listed = read_labelled(Path(X), known=model.classes, folder_groups=by_folder)
+            given = listed if given is None else given
+        card, count = Scorecard(model, is_grouped=is_grouped, keep_features=True), 0
+        names = iter(given or ())
         for prediction, truth in self._labelled(X, y):
-            card.add(prediction, truth)
-        return self._adopt(card.calibrated(self._model))
+            card.add(prediction, truth, next(names, None))
+            count += 1
+        if given is not None and len(given) != count:
+            raise InputError(f"There are {count} images but {len(given)} groups.")
+        return self._adopt(card.calibrated(model))
 
     def export(
         self, path: StrPath, *, features: bool = False, int8: bool = False, check: Any = None
@@ -203,6 +219,15 @@ def as_labels(y: Any) -> list[Label]:
             f"Give one string or whole number for each image. ({first_line(error)})"
         ) from error
     return list(labels.tolist())
+
+
+def as_groups(groups: Any) -> list[str | None]:
+    """Missing values, as None, NaN or pandas has them, stand for no group."""
+    values = np.asarray(groups.cpu() if hasattr(groups, "cpu") else groups, dtype=object)
+    if values.ndim != 1:
+        raise InputError("Give one group for each image, as a string or a number.")
+    names = [str(value).removesuffix(".0") for value in values]
+    return [None if name in ("", "None", "nan", "<NA>") else name for name in names]
 
 
 def _require_as_many(images: int, labels: int) -> None:

@@ -139,6 +139,8 @@ def _metadata(model: Model, reject: float | None, int8: bool) -> dict[str, str]:
         "calibrated": model.is_calibrated,
         "int8": int8,
         "digests": sorted(model.support_digests()),
+        "hashes": sorted(model.support_hashes()),
+        "rejection_is_weak": model.training.get("rejection_is_weak", False),
     }
     if reject is not None:
         about["reject"] = reject

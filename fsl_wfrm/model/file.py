@@ -31,24 +31,6 @@ FORMAT = "fsl-wfrm-model"
 FORMAT_VERSION = 6
 
 
-def is_model_file(path: Path) -> bool:
-    """Whether a file is one of our models, whole or damaged."""
-    try:
-        with safetensors.safe_open(path, framework="pt") as file:
-            return bool((file.metadata() or {}).get("format") == FORMAT)
-    except safetensors.SafetensorError:
-        with path.open("rb") as stream:  # A header's JSON follows its length.
-            return path.suffix == ".safetensors" and stream.read(9)[8:] == b"{"
-
-
-def require_replaceable(path: Path) -> None:
-    """Only a model file, whole or damaged, may be written over: never weights or a store."""
-    if not path.is_file() or not path.stat().st_size:
-        return
-    if not is_model_file(path):
-        raise InputError(f"{path} exists and is not an fsl-wfrm model. Choose another name.")
-
-
 def save_model(model: Model, path: Path, *, embed_backbone: bool = False) -> None:
     backbone, adaptation, readout = model.backbone, model.adaptation, model.readout
     if readout is not None and type(readout) not in (CosineReadout, LinearReadout):

@@ -1,12 +1,16 @@
 """Model files of earlier formats, brought to the newest as they are read."""
 
+from collections import Counter
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fsl_wfrm.backbones import Backbone
 from fsl_wfrm.backbones.adaptation import renamed
 from fsl_wfrm.backbones.taps import Tap
+from fsl_wfrm.images.likeness import image_digest
 
 _DG_NAMES = {
     "extractor.offsets": "adaptation.offsets",
@@ -56,4 +60,22 @@ def _to_version_6(
         "seen": old.get("seen"),
         "kept": kept and kept | {"groups": [None] * len(kept["names"])},
     }
-    return description, renamed(tensors, _DG_NAMES)
+    tensors = renamed(tensors, _DG_NAMES)
+    if "calibration.weights" in tensors:
+        tensors["calibration.weights"] = F.pad(tensors["calibration.weights"], (0, 2))
+        tensors["calibration.direction"] = torch.zeros(1)
+        count = len(tensors["calibration.scores"])
+        if kept and count != _held_out_count(old["training"], kept["flags"], tensors):
+            description["training"] = old["training"] | {"calibrated_on": count}
+    return description, tensors
+
+
+def _held_out_count(
+    training: dict[str, Any], flags: dict[str, Any], tensors: dict[str, Tensor]
+) -> int:
+    """How many scores `fit` itself would have left. The files do not say who calibrated them."""
+    if training["method"] != "instant" and not flags.get("calibrate"):
+        return 0
+    digests = map(image_digest, tensors["kept.pixels"].numpy())
+    distinct = set(zip(tensors["kept.labels"].tolist(), digests, strict=True))
+    return sum(count for count in Counter(label for label, _ in distinct).values() if count > 1)

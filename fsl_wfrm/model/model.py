@@ -1,5 +1,6 @@
 """The one fitted model, whether `fit` or `dg` made it, and its forward pass."""
 
+import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,8 +16,11 @@ from fsl_wfrm.errors import DivergenceError, InputError, require_share
 from fsl_wfrm.images.labelled import Label
 from fsl_wfrm.images.options import AS_SAVED, Decoding
 from fsl_wfrm.model.calibration import Calibration
+from fsl_wfrm.model.estimate import WEAK_REJECTION
 from fsl_wfrm.model.readout import Readout
 from fsl_wfrm.runtime.devices import OVERFLOW, own_modes
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class KeptImages:
     names: tuple[str, ...]
     flags: dict[str, Any]
     """Those of `fit` as they were given, such as the method "auto", where `training` differs."""
-    groups: tuple[str | None, ...] = ()
+    groups: tuple[str | None, ...]
     """The group that the user gave each image, if any."""
 
 
@@ -88,6 +92,10 @@ class Model:
         """The `image_digest` of each support image. A model of `dg` has none, nor an early one."""
         return frozenset(self.training.get("digests", ()))
 
+    def support_hashes(self) -> list[tuple[str, int]]:
+        """Likewise their `short_hashes`."""
+        return list(self.training.get("hashes", ()))
+
     def require_classes(self, reject: float | None = None) -> None:
         require_share(reject)
         if not self.classes:
@@ -105,6 +113,8 @@ class Model:
                 "it on other labelled images with `score --calibrate-into`, or use `fit` with "
                 "--calibrate on two or more images a class."
             )
+        if self.training.get("rejection_is_weak"):
+            logger.warning(WEAK_REJECTION)
 
 
 class Predictor(torch.nn.Module):
@@ -141,7 +151,7 @@ class Predictor(torch.nn.Module):
             return outputs
         logits = self.readout.logits(joined)
         if self.calibration is not None:
-            outputs["familiarity"] = self.calibration.familiarity(logits, outputs["features"])
+            outputs["familiarity"] = self.calibration.familiarity(logits, joined)
             logits = logits / self.calibration.temperature
         return outputs | {"logits": logits, "probabilities": logits.softmax(dim=1)}
 

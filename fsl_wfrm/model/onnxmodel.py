@@ -1,6 +1,7 @@
 """Our ONNX files, run without torch. docs/ship.md describes them."""
 
 import json
+import logging
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
@@ -11,9 +12,12 @@ from fsl_wfrm.errors import DivergenceError, InputError, first_line, require_for
 from fsl_wfrm.images.labelled import Label
 from fsl_wfrm.images.options import Decoding
 from fsl_wfrm.images.pixels import Pixels
+from fsl_wfrm.model.estimate import WEAK_REJECTION
 from fsl_wfrm.model.estimator import Classifier
 from fsl_wfrm.model.predict import Floats
 from fsl_wfrm.runtime.arguments import StrPath
+
+logger = logging.getLogger(__name__)
 
 FORMAT = "fsl-wfrm-onnx"
 FORMAT_VERSION = 3
@@ -48,7 +52,8 @@ class OnnxFile:
             self._mean, self._std = np.array([steps["mean"], steps["std"]], np.float32)
             self.reject: float | None = about.get("reject")
             self.is_calibrated: bool | None = about["calibrated"]
-            self._digests = frozenset(about["digests"])
+            self._digests, self._hashes = frozenset(about["digests"]), about["hashes"]
+            self._rejection_is_weak = about["rejection_is_weak"]
         except (InputError, MemoryError):
             raise
         except Exception as error:  # ONNX Runtime's errors share no other class.
@@ -69,6 +74,9 @@ class OnnxFile:
     def support_digests(self) -> frozenset[str]:
         return self._digests
 
+    def support_hashes(self) -> list[tuple[str, int]]:
+        return list(self._hashes)
+
     def require_classes(self, reject: float | None = None) -> None:
         require_share(reject)
         if not self.classes:
@@ -78,6 +86,8 @@ class OnnxFile:
 
     def require_calibration(self) -> None:
         """From here on, `run` gives the familiarity, which every calibrated graph computes."""
+        if self._rejection_is_weak:
+            logger.warning(WEAK_REJECTION)
         if "familiarity" in self.outputs:
             return
         if not self.is_calibrated:
@@ -108,13 +118,15 @@ def _read_metadata(path: Path, metadata: dict[str, str]) -> dict[str, Any]:
         raise InputError(f"{path} was not made by `fsl-wfrm export`. Give a file that was.")
     version = metadata.get("format_version", "")
     require_format(path, int(version) if version.isdecimal() else None, FORMAT_VERSION)
-    keys = ("classes", "preprocessing", "reject", "decoding", "calibrated", "digests", "int8")
+    keys = ["classes", "preprocessing", "reject", "decoding", "calibrated", "int8"]
+    keys += ["digests", "hashes", "rejection_is_weak"]
     about = {key: json.loads(metadata[key]) for key in keys if key in metadata}
     if int(version) < 3:
         steps = about["preprocessing"]
         stated = {key: steps[key] for key in ("pixel_range", "bands", "truncated") if key in steps}
         about["decoding"] = stated | {"always_on_white": True}
-        about |= {"calibrated": True if "reject" in about else None, "digests": [], "int8": False}
+        about |= {"calibrated": True if "reject" in about else None, "int8": False}
+        about |= {"digests": [], "hashes": [], "rejection_is_weak": False}
     return about
 
 

@@ -2,19 +2,20 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fsl_wfrm.errors import InputError, quoted
 from fsl_wfrm.images.labelled import Label
-from fsl_wfrm.images.likeness import image_digest
+from fsl_wfrm.images.likeness import Hashes, find_groups, image_digest, join, thumbnail
 from fsl_wfrm.images.names import class_key
+from fsl_wfrm.images.pixels import Pixels
+from fsl_wfrm.model.estimate import Estimate
 from fsl_wfrm.model.predict import Description, Floats, Prediction
 from fsl_wfrm.report.tables import Table, csv_line, figure
-from fsl_wfrm.results.statistics import wilson_interval
 
 if TYPE_CHECKING:
     from fsl_wfrm.model.model import Model
@@ -59,41 +60,82 @@ def calibration_error(bins: NDArray[np.float64]) -> float:
     return float(np.abs(bins[:, 1] - bins[:, 2]).sum() / bins[:, 0].sum())
 
 
-class Scorecard:
-    """Tallies predictions against the truth, one at a time."""
+class _Scored(NamedTuple):
+    truth: int
+    is_right: bool
+    confidence: float
+    digest: str
+    small: Pixels | None
+    group: str | None
 
-    def __init__(self, model: Description, *, keep_features: bool = False) -> None:
+
+class Scorecard:
+    """Tallies predictions against the truth, without the images that the model learned from.
+
+    Unless `is_grouped`, it looks for no near-copies, of those images or of each other.
+    """
+
+    def __init__(
+        self, model: Description, *, is_grouped: bool = True, keep_features: bool = False
+    ) -> None:
         self.model, way = model, len(model.classes)
         self.confusion = np.zeros((way, way), int)
         self.learned: list[str] = []
-        """The names of images that were in the support set."""
-        self._support = model.support_digests()
-        self._guesses: list[tuple[float, bool]] = []
-        self._kept: dict[str, tuple[Floats, Floats, int]] | None = {} if keep_features else None
+        self.near_copies: list[str] = []
+        """Like `learned`, the names of images that were left out."""
+        self._digests, self._hashes = model.support_digests(), Hashes(model.support_hashes())
+        self._is_grouped = is_grouped
+        self._rows: list[_Scored] = []
+        self._outputs: list[tuple[Floats, Floats]] | None = [] if keep_features else None
 
-    def add(self, prediction: Prediction, truth: int) -> None:
+    def add(self, prediction: Prediction, truth: int, group: str | None = None) -> bool:
+        """Whether the image counts."""
+        digest = image_digest(prediction.pixels)
+        if digest in self._digests:
+            self.learned.append(prediction.name)
+            return False
+        small = thumbnail(prediction.pixels) if self._is_grouped else None
+        if small is not None and self._hashes.has_near_copy(small):
+            self.near_copies.append(prediction.name)
+            return False
         ((guess, confidence),) = prediction.best(1)
         self.confusion[truth, guess] += 1
-        self._guesses.append((confidence, guess == truth))
-        if (digest := image_digest(prediction.pixels)) in self._support:
-            self.learned.append(prediction.name)
-        elif self._kept is not None:
-            self._kept[digest] = prediction.outputs["logits"], prediction.outputs["features"], truth
+        self._rows.append(_Scored(truth, guess == truth, confidence, digest, small, group))
+        if self._outputs is not None:
+            self._outputs.append((prediction.outputs["logits"], prediction.outputs["features"]))
+        return True
+
+    @cached_property
+    def groups(self) -> NDArray[np.int_]:
+        """Of the images that count, once all have been added."""
+        if not self._rows:
+            raise InputError(
+                f"The model learned from all {len(self.learned + self.near_copies)} of these "
+                "images, or from near-copies of them, so they say nothing about it. Give images "
+                "of other objects, or add --groups none if these are no copies."
+            )
+        truths, _, _, digests, thumbnails, given = zip(*self._rows, strict=True)
+        links = (given, list(find_groups(thumbnails, truths))) if self._is_grouped else ()
+        return join(len(digests), digests, *links)
+
+    def estimate(self) -> Estimate:
+        return Estimate.of([row.is_right for row in self._rows], self.groups)
 
     def warnings(self) -> list[str]:
-        if not self.learned:
-            return []
+        kinds = {"in the support set": self.learned, "near-copies of its images": self.near_copies}
         return [
-            f"{len(self.learned)} of the {len(self._guesses)} images were in the support set, "
-            f"which flatters the model: {_some(self.learned)}."
+            f"Left out {len(names)} image(s) that were {kind}, and would flatter the model: "
+            f"{_some(names)}."
+            for kind, names in kinds.items()
+            if names
         ]
 
     def bins(self) -> NDArray[np.float64]:
-        return reliability((c for c, _ in self._guesses), (hit for _, hit in self._guesses))
+        return reliability((r.confidence for r in self._rows), (r.is_right for r in self._rows))
 
     def summary(self) -> dict[str, Any]:
         """What `score --format json` prints. A share of no images is None."""
-        counts, total = self.confusion, len(self._guesses)
+        counts, estimate = self.confusion, self.estimate()
         classes = [
             {
                 "label": label,
@@ -104,18 +146,18 @@ class Scorecard:
             for index, label in enumerate(self.model.classes)
         ]
         return {
-            "images": total,
-            "accuracy": _percent(counts.trace(), total),
-            "accuracy_interval": [100 * end for end in wilson_interval(int(counts.trace()), total)],
+            "images": estimate.images,
+            "groups": estimate.groups,
+            "accuracy": _percent(counts.trace(), estimate.images),
+            "accuracy_interval": list(estimate.interval),
             "calibration_error": calibration_error(self.bins()),
-            "in_support_set": len(self.learned) if self._support else None,
+            "in_support_set": len(self.learned) if self._digests else None,
+            "near_copies": len(self.near_copies) if self.model.support_hashes() else None,
             "classes": classes,
             "confusion": counts.tolist(),
         }
 
     def headline(self) -> list[str]:
-        summary = self.summary()
-        low, high = summary["accuracy_interval"]
         states = {
             True: " (the model is calibrated)",
             False: " (the model is not calibrated)",
@@ -123,9 +165,8 @@ class Scorecard:
         }
         state = states[self.model.is_calibrated]
         return [
-            f"Accuracy: {summary['accuracy']:.1f}% ({self.confusion.trace()} of "
-            f"{summary['images']} images; 95% interval {low:.1f}% to {high:.1f}%)",
-            f"Calibration error: {summary['calibration_error']:.3f}{state}",
+            f"Accuracy: {self.estimate()}",
+            f"Calibration error: {calibration_error(self.bins()):.3f}{state}",
         ]
 
     def by_class(self) -> Table:
@@ -160,28 +201,14 @@ class Scorecard:
 
     def calibrated(self, model: "Model") -> "Model":
         """The model, calibrated on the distinct images here that it had not learned from."""
-        import torch
+        from fsl_wfrm.model.recalibration import recalibrated
 
-        from fsl_wfrm.model.calibration import (
-            Calibration,
-            HeldOut,
-            class_directions,
-            left_out_nearness,
-        )
-
-        rows = list((self._kept or {}).values())
-        counts = np.bincount([truth for *_, truth in rows], minlength=len(model.classes))
-        if few := [name for name, n in zip(model.classes, counts, strict=True) if n < 2]:
-            raise InputError(
-                "Calibrating needs two or more different images of each class, from outside the "
-                f"support set. Add some of {_some(few)}."
-            )
-        logits, features, labels = (torch.from_numpy(np.array(c)) for c in zip(*rows, strict=True))
-        if model.calibration:
-            logits = logits * model.calibration.temperature
-        nearness = left_out_nearness(features, labels, torch.arange(len(labels)))
-        means = class_directions(features, labels, len(model.classes))
-        return replace(model, calibration=Calibration.fit(HeldOut(logits, nearness, labels), means))
+        assert self._outputs is not None
+        groups = self.groups
+        rows = np.unique([row.digest for row in self._rows], return_index=True)[1]
+        logits, features = (np.array(column)[rows] for column in zip(*self._outputs, strict=True))
+        truths = np.array([row.truth for row in self._rows])
+        return recalibrated(model, logits, features, truths[rows], groups[rows])
 
 
 def _percent(part: Any, whole: Any) -> float | None:

@@ -60,14 +60,6 @@ def rule_of_three(trials: int) -> float:
     return 100 * min(1, 3 / trials)
 
 
-def wilson_interval(successes: int, trials: int) -> tuple[float, float]:
-    """The 95% interval of a share, which stays honest for few trials and near 0 or 1."""
-    z = _Z
-    centre = successes + z**2 / 2
-    spread = z * math.sqrt(successes * (trials - successes) / trials + z**2 / 4)
-    return max(0, centre - spread) / (trials + z**2), min(1, (centre + spread) / (trials + z**2))
-
-
 def _variance(values: Sequence[float]) -> float:
     """The population's. That of `statistics` works in fractions, which is slow."""
     mean = fmean(values)

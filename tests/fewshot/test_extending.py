@@ -62,7 +62,7 @@ def test_rivals_are_fitted_saved_and_exported(name, tiny, toy_images, tmp_path):
     frozen = tiny(method="protonet").fit(toy_images).predict_proba(QUERIES)
     assert not np.allclose(expected, frozen, atol=1e-3)
     classifier.save(tmp_path / "model")
-    assert ModelFile.read(tmp_path / "model").format_version == 3
+    assert ModelFile.read(tmp_path / "model").format_version == 6
     loaded = FewShotClassifier.load(tmp_path / "model")
     assert loaded.method_ == name
     np.testing.assert_array_equal(loaded.predict_proba(QUERIES), expected)

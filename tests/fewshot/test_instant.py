@@ -9,16 +9,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn import linear_model
 
-from benchmarks import auto, instant_speed
 from benchmarks import instant as benchmark
+from benchmarks import instant_speed
 from fsl_wfrm import FewShotClassifier, InputError, evaluate
 from fsl_wfrm.fewshot.evaluation import episodes as scoring
 from fsl_wfrm.fewshot.frozen import FrozenPass
 from fsl_wfrm.fewshot.methods import instant
-from fsl_wfrm.fewshot.methods.instant import Instant, Solution, instant_taps, require_room_to_solve
+from fsl_wfrm.fewshot.methods.instant import Instant, instant_taps, require_room_to_solve
 from fsl_wfrm.fewshot.methods.method import METHODS
 from fsl_wfrm.fewshot.methods.schedule import Schedule
-from fsl_wfrm.images.labelled import read_support
+from fsl_wfrm.images.labelled import read_labelled
 from tests.backbones.families import FAMILIES, save_family
 from tests.backbones.test_generic import run_onnx
 from tests.helpers import DATA, picture, shared
@@ -40,8 +40,13 @@ def taps_of(labels, seed=0, signals=(0.6,) * 5):
     return torch.cat(taps, dim=1)
 
 
-def solved(features, labels, identities=None, **options):
-    return Solution(Instant(**options), features, WIDTHS, torch.as_tensor(labels), identities)
+def solved(features, labels, identities=None, groups=None, **options):
+    return Instant(**options).fit(features, WIDTHS, torch.as_tensor(labels), groups, identities)
+
+
+def prior_of(features, labels):
+    crowding = instant._crowding(features[:, : WIDTHS[0]], torch.as_tensor(labels))
+    return Instant().prior(crowding, len(labels))
 
 
 def test_the_taps_lie_at_the_documented_depths():
@@ -55,7 +60,7 @@ def test_the_taps_lie_at_the_documented_depths():
 def test_the_logits_equal_refitting_with_and_without_each_image(sizes, seed):
     labels = np.repeat(range(len(sizes)), sizes)
     features = taps_of(labels, seed)
-    solution = solved(features, labels)
+    solution, ridge = solved(features, labels), prior_of(features, labels)[1]
     scaled, one_hot = (features * solution.scales).numpy(), np.eye(len(sizes))[labels]
     taps = np.split(scaled, np.cumsum(WIDTHS)[:-1], axis=1)
     np.testing.assert_allclose([tap.var(axis=0, ddof=1).sum() for tap in taps], solution.shares)
@@ -66,16 +71,16 @@ def test_the_logits_equal_refitting_with_and_without_each_image(sizes, seed):
         signal = max(
             kernel[same ^ np.eye(len(labels), dtype=bool)].mean() - kernel[~same].mean(), 1e-3
         )
-        tau = 0.75 * (max(float(solution.shares.sum()) - signal, 0) + solution.ridge) / signal
+        tau = 0.75 * (max(float(solution.shares.sum()) - signal, 0) + ridge) / signal
 
     def logits(seen):
-        model = linear_model.Ridge(alpha=solution.ridge).fit(scaled[seen], one_hot[seen])
+        model = linear_model.Ridge(alpha=ridge).fit(scaled[seen], one_hot[seen])
         counts = one_hot[seen].sum(axis=0)
         return 12 * model.predict(scaled) * (1 + tau / counts) / (1 + tau / np.mean(sizes))
 
     everything = np.arange(len(labels))
     np.testing.assert_allclose(solution.readout().logits(features), logits(everything), atol=1e-6)
-    rows, held_out = solution.leave_one_out()
+    rows, held_out = solution.held_out()
     assert rows.tolist() == [row for row in everything if sizes[labels[row]] > 1]
     for row, ours in zip(rows.tolist(), held_out, strict=True):
         np.testing.assert_allclose(ours, logits(everything != row)[row], atol=1e-6)
@@ -89,12 +94,23 @@ def test_copies_count_once_and_a_class_that_they_empty_cannot_win():
         solved(features[identities], labels[identities], identities),
     )
     torch.testing.assert_close(copied.readout().weight, plain.readout().weight)
-    torch.testing.assert_close(copied.leave_one_out(), plain.leave_one_out())
+    torch.testing.assert_close(copied.held_out(), plain.held_out())
 
     identities = torch.tensor([*range(9), 0])
-    rows, logits = solved(features[identities], [*labels, 3], identities).leave_one_out()
+    rows, logits = solved(features[identities], [*labels, 3], identities).held_out()
     assert rows.tolist() == list(range(9))
     assert (~logits.isfinite()).nonzero().tolist() == [[0, 3]]
+
+
+def test_near_copies_are_no_evidence_and_leave_with_their_group():
+    """Only the third tap tells copies of one object from others, and no tap knows the classes."""
+    groups = torch.arange(16).repeat_interleave(4)
+    labels, features = groups % 2, taps_of(groups.numpy(), signals=(0, 0, 5, 0, 0))
+    plain, grouped = solved(features, labels), solved(features, labels, groups=groups)
+    first = solved(features[::4], labels[::4])
+    torch.testing.assert_close(grouped.shares, first.shares)
+    scores = [(s.held_out()[1].argmax(dim=1) == labels).float().mean() for s in (plain, grouped)]
+    assert scores[0] > scores[1] + 0.15
 
 
 @pytest.mark.parametrize("labels", [[0, 1], [0, 1, 2], [0, 0, 1], [0, 1] * 3, [0, 1] * 100])
@@ -104,15 +120,15 @@ def test_degenerate_support_sets_give_finite_answers(labels, identical):
     support = features[:1].expand_as(features) if identical else features
     solution = solved(support, labels)
     assert solution.readout().logits(features).isfinite().all()
-    assert solution.leave_one_out()[1].isfinite().all()
+    assert solution.held_out()[1].isfinite().all()
 
 
 @pytest.mark.parametrize("limit", [500, 40])
 def test_the_evidence_finds_the_tap_that_knows_the_classes(limit, monkeypatch):
     monkeypatch.setattr(instant, "_EVIDENCE_IMAGES", limit)
     labels, signals = np.repeat(range(4), 20), (0, 0, 0, 1.5, 0)
-    solution = solved(taps_of(labels, signals=signals), labels)
-    prior = Instant().prior(solution.crowding, len(labels))[0]
+    features = taps_of(labels, signals=signals)
+    solution, prior = solved(features, labels), prior_of(features, labels)[0]
     assert (prior.argmax(), solution.shares.argmax()) == (0, 3)
 
 
@@ -182,13 +198,12 @@ def test_the_benchmark_gives_evaluates_scores_and_resumes(
     assert [float(cell) for cell in cells[2:4]] == pytest.approx(expected, abs=0.051)
 
 
-def test_the_benchmarks_of_speed_and_of_auto_run(toy_store, tiny_backbone, tmp_path, capsys):
+def test_the_benchmark_of_speed_runs(tiny_backbone, capsys):
     flags = ["--backbone", str(tiny_backbone), "--image-size", "32"]
     instant_speed.main(["episode", *flags, "--against", "linear-probe"])
     instant_speed.main(["large", *flags, "--images", "70", "--classes", "3", "--max-memory", "1TB"])
-    auto.main([str(toy_store), "--out", str(tmp_path), *flags, "--episodes", "1", "--query", "2"])
     printed = " ".join(capsys.readouterr().out.split())
-    for phrase in ("`linear-probe`", "| 70 | 3 |", " of 1 |"):
+    for phrase in ("`linear-probe`", "| 70 | 3 |"):
         assert phrase in printed
 
 
@@ -221,7 +236,7 @@ def test_at_one_shot_it_gains_on_a_real_alphabet_and_holds_on_real_birds(tmp_pat
         archive.extractall(tmp_path, [name for name in archive.namelist() if "/Greek/" in name])
     gains = []
     for source in (next(tmp_path.rglob("Greek")), shared("data/cu_birds.zip")):
-        classes = list(read_support(source).values())[:6]
+        classes = list(read_labelled(source).by_class().values())[:6]
         support, queries = [c[0] for c in classes], [f for c in classes for f in c[1:7]]
         protonet, ours = (
             FewShotClassifier(method, image_size=112)

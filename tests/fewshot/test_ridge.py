@@ -8,21 +8,21 @@ from scipy.optimize import minimize, minimize_scalar
 from scipy.stats import multivariate_normal
 from sklearn import linear_model
 
-from fsl_wfrm.fewshot.methods import ridge
-from fsl_wfrm.fewshot.methods.ridge import Ridge, evidence, likeliest_shares
+from fsl_wfrm.model import ridge
+from fsl_wfrm.model.ridge import Ridge, evidence, likeliest_shares
 
 
 @given(st.integers(3, 14), st.integers(1, 20), st.integers(0, 2**31))
 def test_the_solution_and_held_out_predictions_equal_scikit_learns(count, width, seed):
     random = np.random.RandomState(seed)
-    groups = np.concatenate([np.arange(count), random.randint(count, size=3)])
-    features = random.normal(3, 1, (count, width))[groups]
+    groups = random.permutation([0, 0, 1, 1, *random.randint(count, size=count)])
+    features = random.normal(3, 1, (len(groups), width))
     targets, scales = np.eye(3)[random.randint(3, size=len(groups))], random.uniform(0.1, 2, width)
     rows = random.permutation(len(groups))[1:]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ridge, "BLOCK", 4)
         ours = Ridge(*map(torch.tensor, (features, rows, scales, targets[rows])), 0.3)
-    held_out = ours.leave_one_out(torch.tensor(groups[rows]))
+        held_out = ours.held_out(torch.tensor(groups[rows]))
 
     def refit(seen):
         return linear_model.Ridge(alpha=0.3).fit(features[seen] * scales, targets[seen])

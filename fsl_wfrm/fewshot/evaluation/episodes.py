@@ -166,8 +166,9 @@ class Scorer:
                 if method.adapter is None:
                     if frozen is None:
                         frozen = self._frozen_features(task, indices, pixels, kept)
-                    fitted = self._frozen.fit(method, frozen[:support], labels, task.seed)
-                    queries = self._frozen.read_by(method, frozen[support:])
+                    fitted, queries = self._frozen.fit(
+                        method, frozen[:support], labels, frozen[support:], task.seed
+                    )
                 else:
                     fitted, queries = self._tune(method, task, pixels, labels)
                 logits = fitted.logits(queries)

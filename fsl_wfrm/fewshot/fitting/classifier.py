@@ -1,34 +1,40 @@
 """A few-shot classifier with scikit-learn's conventions."""
 
 import logging
+import os
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from fsl_wfrm.errors import InputError, require_share
-from fsl_wfrm.fewshot.fitting.fitter import FitSettings, Fitter
-from fsl_wfrm.fewshot.fitting.support import SupportSet
-from fsl_wfrm.fewshot.fitting.updating import (
-    require_kept,
-    require_same_pixels,
-    stored_flags,
-    updated_support,
-)
+from fsl_wfrm.errors import InputError, quoted, require_share
+from fsl_wfrm.fewshot.fitting.fitter import Fitter
+from fsl_wfrm.fewshot.fitting.flags import FitSettings
+from fsl_wfrm.fewshot.fitting.updating import require_nothing_lost, stored_flags
+from fsl_wfrm.fewshot.labelling.suggest import blank_model, suggest
 from fsl_wfrm.fewshot.methods.method import Method
+from fsl_wfrm.images.datasets import images_of
 from fsl_wfrm.images.labelled import Label
+from fsl_wfrm.images.names import one_spelling
 from fsl_wfrm.images.options import Decoding
 from fsl_wfrm.images.pixels import read_pixels
-from fsl_wfrm.model.estimator import Estimator, as_labels, images_and_labels
+from fsl_wfrm.inspection.explain import heat
+from fsl_wfrm.model.estimator import Estimator, as_groups, as_labels, images_and_labels
 from fsl_wfrm.model.file import ModelFile, save_model
 from fsl_wfrm.model.model import Model, Predictor
+from fsl_wfrm.model.predict import Floats, predict_all
 from fsl_wfrm.runtime.arguments import StrPath
+from fsl_wfrm.runtime.atomic import taking_turns
 from fsl_wfrm.runtime.devices import choose_device
+from fsl_wfrm.settings import BACKBONE, gather
 
 logger = logging.getLogger(__name__)
+
+Columns = str | Sequence[str | int] | None
 
 
 class FewShotClassifier(Estimator, ClassifierMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
@@ -43,16 +49,23 @@ class FewShotClassifier(Estimator, ClassifierMixin, TransformerMixin, BaseEstima
         classes_: The sorted labels, in the order of `predict_proba`'s columns.
         method_: The method that was fitted, which "auto" chose if it was asked to. It is
             "custom" for a `Method` of your own.
+        held_out_: Its accuracy on groups that were held out, as `fit --format json` gives it, or
+            None if that was not measured.
+        suspects_: The images that may be mislabelled, worst first. Each has its `path`, `label`
+            and `looks_like`, and its `position` in `X`, which is None for an earlier image. A file
+            does not keep them, so this is None after `load`.
     """
 
     _was_embedded = False
+    _declared: tuple[Label, ...] = ()
 
     def __init__(
         self,
         method: str | Method = "auto",
         *,
-        backbone: StrPath = "dinov2-small",
-        image_size: int = 224,
+        backbone: StrPath = BACKBONE,
+        image_size: int | None = None,
+        time_limit: float | None = None,
         steps: int | None = None,
         lr: float | None = None,
         rho: float | None = None,
@@ -71,6 +84,7 @@ class FewShotClassifier(Estimator, ClassifierMixin, TransformerMixin, BaseEstima
         self.method = method
         self.backbone = backbone
         self.image_size = image_size
+        self.time_limit = time_limit
         self.steps = steps
         self.lr = lr
         self.rho = rho
@@ -86,37 +100,83 @@ class FewShotClassifier(Estimator, ClassifierMixin, TransformerMixin, BaseEstima
         self.pixel_range = pixel_range
         self.bands = bands
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Learn from images `X` and labels `y`, or from a folder, zip, list or dataset alone."""
-        return self._fit_afresh(X, y, self._settings())
+    def fit(self, X: Any, y: Any = None, groups: Any = None, *, columns: Columns = None) -> Self:
+        """Learn from images `X` and labels `y`, or from a folder, zip, list or dataset alone.
 
-    def partial_fit(self, X: Any, y: Any = None, classes: Any = None) -> Self:
+        `groups` names each image's object, or None where that is unknown. It may also be "folders"
+        or "none", as the flag is. `columns` are those of a list.
+        """
+        return self._learn(Fitter(self._settings(groups)), X, y, groups, columns)
+
+    def partial_fit(
+        self,
+        X: Any,
+        y: Any = None,
+        classes: Any = None,
+        groups: Any = None,
+        *,
+        columns: Columns = None,
+        recalibrate: bool = False,
+    ) -> Self:
         """Add images and classes, or give known images other labels, as if all were fitted anew.
 
-        `classes` is scikit-learn's convention, and is not needed.
+        `classes`, if given, are all that there will ever be. `recalibrate` lets the update replace
+        a calibration from `calibrate_on`.
         """
+        settings = replace(self._settings(groups), keep_images=True)
         if not hasattr(self, "classes_"):
-            return self._fit_afresh(X, y, self._settings(keep_images=True))
-        model = self._model
-        require_kept(model)
-        require_same_pixels(model, self.image_size, Decoding.of(self.pixel_range, self.bands))
-        settings = self._settings(keep_images=True, backbone=model.backbone)
-        return self._fit(updated_support(model, *self._read(X, y, model.classes)), settings)
+            fitter = Fitter(settings)
+        else:
+            if groups is None and self._model.kept:
+                settings = replace(settings, groups=self._model.kept.flags.get("groups", "auto"))
+            fitter = Fitter.updating(self._model, settings, recalibrate=recalibrate)
+        declared = self._declared
+        if classes is not None:
+            declared = tuple(sorted(set(one_spelling(as_labels(classes), fitter.known_classes))))
+        return self._learn(fitter, X, y, groups, columns, declared)
 
-    def save(self, path: StrPath, *, embed_backbone: bool | None = None) -> None:
+    def transform(self, X: Any) -> Floats:
+        """[images, width]: the backbone's features, as the model has adapted them."""
+        return super().transform(X)  # `set_output` wraps only a class's own methods.
+
+    def explain(self, X: Any) -> Floats:
+        """[images, rows, columns] heat maps: how much each part of an image backs its label."""
+        predictor = self._predictor()
+        rows = predict_all(predictor, images_of(X))
+        return np.array([heat(predictor, row.pixels) for row in rows], np.float32)
+
+    def suggest(self, X: Any, count: int = 20) -> list[int]:
+        """Positions in `X` of the images most worth labelling, best first. It needs no fit."""
+        images = list(images_of(X))
+        if hasattr(self, "classes_"):
+            model = self._model
+        else:
+            decoding = Decoding.of(self.pixel_range, self.bands)
+            model = blank_model(images, self.backbone, self.image_size, decoding)
+        return suggest(model, images, count, choose_device(self.device))
+
+    def save(
+        self, path: StrPath, *, embed_backbone: bool | None = None, overwrite: bool = False
+    ) -> None:
         """Write one safetensors file. With `embed_backbone`, loading it needs no other.
 
-        By default the backbone is embedded if it was in the file that this was loaded from.
+        By default the backbone is embedded if it was in the file that this was loaded from. Only
+        with `overwrite` is a file replaced whose kept images this model has not learned from.
         """
-        model = self._fitted()
+        model, path = self._with_reject(), Path(path)
         if embed_backbone is None:
             embed_backbone = self._was_embedded
-        training = {key: value for key, value in model.training.items() if key != "reject"}
-        if self.reject is not None:
-            model.require_classes(self.reject)
-            training["reject"] = float(self.reject)
-        model = replace(model, training=training, kept=model.kept if self.keep_images else None)
-        save_model(model, Path(path), embed_backbone=embed_backbone)
+        if model.kept and not self.keep_images:
+            logger.warning(
+                "%s is saved without the images, so it cannot be updated once loaded. To keep "
+                "them, call set_params(keep_images=True) and save again.",
+                path,
+            )
+            model = replace(model, kept=None)
+        with taking_turns(path):
+            if not overwrite:
+                require_nothing_lost(path, model.support_digests())
+            save_model(model, path, embed_backbone=embed_backbone)
 
     @classmethod
     def load(cls, path: StrPath, *, backbone: StrPath | None = None, device: str = "auto") -> Self:
@@ -126,42 +186,53 @@ class FewShotClassifier(Estimator, ClassifierMixin, TransformerMixin, BaseEstima
         if file.is_from_dg:
             raise InputError(f"{path} was made by `dg`, not `fit`. DGModel loads it.")
         model = file.model(backbone)
-        name, reject = model.backbone.name, model.training.get("reject")
-        classifier = cls(**stored_flags(model), backbone=name, reject=reject, device=device)
-        classifier._was_embedded = file.has_backbone
+        flags = stored_flags(model)
+        flags.update(backbone=model.backbone.name, reject=model.reject)
+        flags.pop("groups", None)
+        classifier = cls(**flags, device=device)
+        classifier._was_embedded, classifier.suspects_ = file.has_backbone, None
         return classifier._adopt(model)
 
-    def _settings(self, **changes: Any) -> FitSettings:
+    def _settings(self, groups: Any) -> FitSettings:
         require_share(self.reject)
-        others = ("reject", "pixel_range", "bands")
-        flags = {key: value for key, value in self.get_params().items() if key not in others}
+        flags = self.get_params() | {"groups": groups if isinstance(groups, str) else "auto"}
         flags["calibrate"] = bool(self.calibrate) or self.reject is not None
-        return FitSettings(**flags | changes)
+        return gather(FitSettings, flags)
 
-    def _read(self, X: Any, y: Any, known: Sequence[Label] = ()) -> tuple[list[Any], list[Label]]:
-        images, labels = images_and_labels(X, y, known)
-        if not isinstance(images, list):  # A dataset's are shrunk as they come, to save memory.
-            decoding = Decoding.of(self.pixel_range, self.bands)
-            images = list(read_pixels(images, self.image_size, decoding))
-        return images, as_labels(labels)
-
-    def _fit_afresh(self, X: Any, y: Any, settings: FitSettings) -> Self:
-        decoding = Decoding.of(self.pixel_range, self.bands)
-        return self._fit(
-            SupportSet.of(*self._read(X, y), self.image_size, decoding=decoding), settings
-        )
-
-    def _fit(self, support: SupportSet, settings: FitSettings) -> Self:
-        fitter = Fitter(support, settings)
-        for warning in fitter.review.warnings():
+    def _learn(
+        self,
+        fitter: Fitter,
+        X: Any,
+        y: Any,
+        groups: Any,
+        columns: Columns,
+        declared: tuple[Label, ...] = (),
+    ) -> Self:
+        images, labels, given = _read(fitter, X, y, groups, columns)
+        support = fitter.read(images, labels, given)
+        if declared and (others := [c for c in support.classes if c not in declared]):
+            raise InputError(f"{quoted(others)} are not among `classes`. Add them to it.")
+        start = fitter.start(support)
+        for warning in start.review.warnings():
             logger.warning(warning)
-        if fitter.reason:
-            logger.info("Method: %s, because %s.", fitter.method_name, fitter.reason)
-        return self._adopt(fitter.fit())
+        logger.info(support.describe_groups())
+        model, reason = fitter.finish(start)
+        if reason:
+            logger.info("Method: %s, because %s.", model.training["method"], reason)
+        self.suspects_: list[dict[str, Any]] | None = [
+            asdict(suspect) | ({} if suspect.position < len(images) else {"position": None})
+            for suspect in start.review.suspects
+        ]
+        self._declared = declared
+        return self._adopt(model)
 
     def _adopt(self, model: Model) -> Self:
+        super()._adopt(model)
         self.method_: str = model.training["method"]
-        return super()._adopt(model)
+        self.held_out_: dict[str, Any] | None = model.training.get("held_out")
+        if self._declared:
+            self.classes_ = np.array(self._declared)
+        return self
 
     def _fitted(self) -> Model:
         check_is_fitted(self)
@@ -169,3 +240,25 @@ class FewShotClassifier(Estimator, ClassifierMixin, TransformerMixin, BaseEstima
 
     def _predictor(self) -> Predictor:
         return Predictor(self._fitted(), choose_device(self.device))
+
+
+def _read(
+    fitter: Fitter, X: Any, y: Any, groups: Any, columns: Columns
+) -> tuple[Sequence[Any], Sequence[Label], Sequence[str | None] | None]:
+    """The images, their labels, and the groups that were given."""
+    is_listed = groups is not None and not isinstance(groups, str)
+    if y is None and isinstance(X, str | os.PathLike):
+        if is_listed:
+            raise InputError(
+                'With a path, give groups="folders", or a list that has a column called "group".'
+            )
+        return fitter.find(Path(X), columns)
+    if columns is not None or (isinstance(groups, str) and groups == "folders"):
+        raise InputError('`columns` and groups="folders" need a path as `X`, and no labels.')
+    if is_listed and y is None:
+        images_of(X)  # Refuses a loader that shuffles, whose order the groups cannot follow.
+    images, labels = images_and_labels(X, y, fitter.known_classes)
+    if not isinstance(images, list):  # A dataset's are shrunk as they come, to save memory.
+        images = list(read_pixels(images, fitter.image_size, fitter.decoding))
+    labels = one_spelling(as_labels(labels), fitter.known_classes)
+    return images, labels, as_groups(groups) if is_listed else None

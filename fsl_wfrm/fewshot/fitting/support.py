@@ -1,9 +1,7 @@
 """A user's support set, decoded and ready to fit."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -14,15 +12,15 @@ from fsl_wfrm.errors import InputError, explaining_memory
 from fsl_wfrm.images.decoding import UnreadableImage
 from fsl_wfrm.images.labelled import (
     Label,
-    read_support,
     refuse_empty_classes,
     report_unreadable,
     require_two_classes,
 )
+from fsl_wfrm.images.likeness import find_groups, image_digest, join, thumbnail
 from fsl_wfrm.images.options import AS_SAVED, Decoding
-from fsl_wfrm.images.pixels import Pixels, read_pixels
+from fsl_wfrm.images.pixels import Pixels, read_pixels, with_one_scale
 from fsl_wfrm.runtime.memory import spare_bytes
-from fsl_wfrm.runtime.progress import OnProgress, Progress, ignore_progress
+from fsl_wfrm.runtime.progress import Meter, OnProgress, ignore_progress
 
 
 @dataclass(frozen=True)
@@ -37,31 +35,13 @@ class SupportSet:
     """[B] indices into `classes`."""
     identities: Tensor
     """[B] numbers, equal for images whose pixels are."""
+    groups: Tensor
+    """[B] numbers from 0, equal for images of one object, whether that was found or given."""
+    given_groups: tuple[str | None, ...]
+    positions: tuple[int, ...]
+    """Of each image, among those that were given."""
     decoding: Decoding = AS_SAVED
     """How files became these pixels, which a model must repeat."""
-
-    @classmethod
-    def read(
-        cls,
-        path: Path,
-        size: int,
-        *,
-        decoding: Decoding = AS_SAVED,
-        skip_unreadable: bool = False,
-        progress: OnProgress = ignore_progress,
-    ) -> Self:
-        """From class folders, a zip of them, or a list."""
-        classes = read_support(path)
-        files = [file for members in classes.values() for file in members]
-        labels = [name for name, members in classes.items() for _ in members]
-        return cls.of(
-            files,
-            labels,
-            size,
-            decoding=decoding,
-            skip_unreadable=skip_unreadable,
-            progress=progress,
-        )
 
     @classmethod
     def of(
@@ -70,54 +50,83 @@ class SupportSet:
         labels: Sequence[Label],
         size: int,
         *,
+        groups: Sequence[str | None] | None = None,
+        is_grouped: bool = True,
         decoding: Decoding = AS_SAVED,
         skip_unreadable: bool = False,
+        max_memory: int | None = None,
         progress: OnProgress = ignore_progress,
     ) -> Self:
+        """Unless `is_grouped`, only exact copies are held out together."""
         if len(images) != len(labels):
             raise InputError(f"There are {len(images)} images but {len(labels)} labels.")
         classes = sorted(set(labels))
         require_two_classes("The support set", classes)
         index_of = {label: index for index, label in enumerate(classes)}
 
-        stack = _allocate(len(images), size)
-        rows: list[tuple[int, str, str, int]] = []
-        errors = []
-        for done, (label, (name, pixels)) in enumerate(
-            zip(labels, read_pixels(images, size, decoding), strict=True), start=1
-        ):
+        stack = _allocate(len(images), size, max_memory)
+        decoding = with_one_scale(decoding, images)
+        rows: list[tuple[int, str, str, int, int]] = []
+        errors, meter = [], Meter("reading", len(images), progress)
+        for position, (name, pixels) in enumerate(read_pixels(images, size, decoding)):
             if isinstance(pixels, UnreadableImage):
                 errors.append(pixels)
             else:
                 stack[len(rows)] = pixels
-                digest = hashlib.sha256(pixels.data).hexdigest()
-                rows.append((index_of[label], digest, name, len(rows)))
-            progress(Progress("reading", done, len(images), f"{done}/{len(images)} images"))
+                digest = image_digest(pixels)
+                rows.append((index_of[labels[position]], digest, name, position, len(rows)))
+            meter.note = f"{position + 1}/{len(images)} images"
+            meter.advance(1)
         report_unreadable(errors, skip=skip_unreadable)
         present = {row[0] for row in rows}
         refuse_empty_classes([label for label in classes if index_of[label] not in present])
 
-        indices, digests, names, order = zip(*sorted(rows), strict=True)
+        indices, digests, names, positions, order = zip(*sorted(rows), strict=True)
         _reorder(stack, list(order))
+        stack = stack[: len(rows)]
+        given = tuple(None if groups is None else groups[position] for position in positions)
+        links = (given, _near_copies(stack, indices, digests)) if is_grouped else ()
         return cls(
             classes=tuple(classes),
             names=names,
-            pixels=torch.from_numpy(stack[: len(rows)]),
+            pixels=torch.from_numpy(stack),
             labels=torch.tensor(indices),
             identities=torch.from_numpy(np.unique(digests, return_inverse=True)[1]),
+            groups=torch.from_numpy(join(len(rows), digests, *links)),
+            given_groups=given,
+            positions=positions,
             decoding=decoding,
         )
 
     def counts(self) -> list[int]:
         return self.labels.bincount().tolist()
 
+    def describe_groups(self) -> str:
+        """How many there are, and what an estimate that holds them out assumes."""
+        images, groups = len(self.labels), int(self.groups.max()) + 1
+        return (
+            f"The {images} images form {groups} group(s) of near-copies or as given. The estimate "
+            "assumes that each group is a different object, drawn as new images will be."
+        )
 
-def _allocate(count: int, size: int) -> Pixels:
+    def digests(self) -> list[str]:
+        return [image_digest(pixels) for pixels in self.pixels.numpy()]
+
+
+def _near_copies(pixels: Pixels, labels: Sequence[int], digests: Sequence[str]) -> list[int]:
+    """Each image's group. Exact copies take no part, so that they change nothing."""
+    _, rows, members = np.unique(digests, return_index=True, return_inverse=True)
+    groups = find_groups([thumbnail(pixels[row]) for row in rows], [labels[row] for row in rows])
+    return list(groups[members])
+
+
+def _allocate(count: int, size: int, max_memory: int | None) -> Pixels:
     """Linux would grant too much, and kill the process as the pages were filled."""
     needed = count * size * size * 3
     task = f"holding {count} images of {size} pixels a side, which take {needed / 1e9:.1f} GB"
-    with explaining_memory(task, "Use fewer images or a smaller --image-size"):
-        if needed > spare_bytes(torch.device("cpu"), None):
+    remedy = "Use fewer images or a smaller --image-size"
+    with explaining_memory(task, remedy + (", or raise --max-memory" if max_memory else "")):
+        if needed > spare_bytes(torch.device("cpu"), max_memory):
             raise MemoryError
         return np.empty((count, size, size, 3), np.uint8)
 

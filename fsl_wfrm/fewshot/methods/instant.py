@@ -13,11 +13,13 @@ from torch import Tensor
 
 from fsl_wfrm.backbones.taps import Tap
 from fsl_wfrm.errors import DivergenceError, InputError, require_between, require_positive
-from fsl_wfrm.fewshot.methods.ridge import BLOCK, Ridge, likeliest_shares, mean_of
 from fsl_wfrm.model.readout import LinearReadout
+from fsl_wfrm.model.ridge import BLOCK, Ridge, likeliest_shares, mean_of
 
 _TAPS = (("token", 1 / 3), ("mean", 1 / 2), ("layout", 2 / 3), ("layout", 1))
 """Beside the model's own feature: each tap's kind, and how far through the backbone it lies."""
+POOLED_TAPS = 3
+"""How many of the first taps are narrow, and say nothing of where things lie."""
 # The evidence costs the cube of the images, and a few hundred are plenty for five numbers.
 _EVIDENCE_IMAGES = 500
 _EVIDENCE_CLASSES = 50
@@ -71,85 +73,96 @@ class Instant:
         ridge = familiar + novelty * (self.unfamiliar_ridge - familiar)
         return ends[0].lerp(ends[1], novelty), ridge
 
-
-class Solution:
-    """`Instant` on one support set. The work is done on the CPU, in the features' precision.
-
-    `features` are [B, Σ widths] taps. Images with equal `identities` are copies: they count once in
-    each class, and are held out together.
-    """
-
-    def __init__(
+    def fit(
         self,
-        settings: Instant,
         features: Tensor,
         widths: Sequence[int],
         labels: Tensor,
+        groups: Tensor | None = None,
         identities: Tensor | None = None,
-    ) -> None:
+    ) -> "Solution":
+        """From [B, Σ widths] taps. The work is done on the CPU, in the features' precision.
+
+        Images with equal `groups` show one object. Those with equal `identities` are the very same
+        image, which counts once in a class.
+        """
         features, labels = features.cpu(), labels.cpu()
         identities = torch.arange(len(labels)) if identities is None else identities
-        self.settings, self._features = settings, features
-        self.rows = rows = distinct_rows(labels, identities)
-        self._groups, labels = identities[rows].unique(return_inverse=True)[1], labels[rows]
-        self._targets = features.new_zeros(len(rows), int(labels.max()) + 1)
-        self._targets.scatter_(1, labels[:, None], 1)
-        self._counts = self._targets.sum(dim=0)
+        groups = identities if groups is None else groups
+        rows, objects = distinct_rows(labels, identities), distinct_rows(labels, groups)
+        targets = F.one_hot(labels[rows]).to(features.dtype)
 
-        variances, between = _variances(features, rows, widths, labels)
+        variances, between = _variances(features, objects, widths, labels[objects])
         if not variances.isfinite().all():
             raise DivergenceError("The features are not finite. Check the backbone's weights.")
         units = variances.clamp(min=_LEAST_VARIANCE)
-        self.crowding = _crowding(features[rows, : widths[0]], labels)
-        prior, self.ridge = settings.prior(self.crowding, len(rows))
-        self.shares = prior[: len(widths)]
-        """The weight of each tap's kernel, once that has a variance of 1."""
-        self._shrinkage = 0.0
-        if len(rows) > len(self._counts) > 1:
-            sample = _evidence_sample(labels)
-            kernels = _kernels(features[rows[sample]], widths) / units[:, None, None]
-            targets = F.one_hot(labels[sample].unique(return_inverse=True)[1]).double()
-            strength = settings.prior_strength
-            self.shares = likeliest_shares(kernels, self.shares, strength, self.ridge, targets)
+        crowding = _crowding(features[objects, : widths[0]], labels[objects])
+        prior, ridge = self.prior(crowding, len(objects))
+        shares, shrinkage = prior[: len(widths)], 0.0
+        # Near-copies would pass for proof that a tap knows the classes, so each object counts once.
+        if len(objects) > targets.shape[1] > 1:
+            sample = objects[_evidence_sample(labels[objects])]
+            kernels = _kernels(features[sample], widths) / units[:, None, None]
+            truth = F.one_hot(labels[sample].unique(return_inverse=True)[1]).double()
+            shares = likeliest_shares(kernels, shares, self.prior_strength, ridge, truth)
             # Ridge regression shrinks the scores of a class of k images by about k / (k + τ),
             # where τ is the ratio of the noise to the variance between classes.
-            total, signal = (float(self.shares @ (part / units)) for part in (variances, between))
+            total, signal = (float(shares @ (part / units)) for part in (variances, between))
             signal = max(signal, 1e-3)
-            self._shrinkage = settings.rebalance * (max(total - signal, 0) + self.ridge) / signal
+            shrinkage = self.rebalance * (max(total - signal, 0) + ridge) / signal
 
-        scales = (self.shares / units).sqrt().to(features.dtype)
-        self.scales = scales.repeat_interleave(torch.tensor(widths))
-        """[Σ widths]: the factor of each column."""
-        self._fit = Ridge(features, rows, self.scales, self._targets, self.ridge)
+        scales = (shares / units).sqrt().to(features.dtype).repeat_interleave(torch.tensor(widths))
+        counts = targets.sum(dim=0)
+        gains = self.scale * (1 + shrinkage / counts) / (1 + shrinkage / counts.mean())
+        regression = Ridge(features, rows, scales, targets, ridge)
+        return Solution(
+            regression, rows, labels[rows], groups[rows], shares, scales, shrinkage, gains
+        )
+
+
+@dataclass(frozen=True)
+class Solution:
+    """`Instant` on one support set, which has N different images."""
+
+    regression: Ridge
+    rows: Tensor
+    """[N]: those images."""
+    labels: Tensor
+    groups: Tensor
+    shares: Tensor
+    """The weight of each tap's kernel, once that has a variance of 1."""
+    scales: Tensor
+    """[Σ widths]: the factor of each column."""
+    shrinkage: float
+    gains: Tensor
+    """[way]: the factor of each class's scores."""
 
     def readout(self) -> LinearReadout:
-        gains = self._gains(self._counts)
-        return LinearReadout(gains[:, None] * self._fit.weight, gains * self._fit.bias)
+        gains, regression = self.gains, self.regression
+        return LinearReadout(gains[:, None] * regression.weight, gains * regression.bias)
 
-    def leave_one_out(self) -> tuple[Tensor, Tensor]:
-        """The rows whose class has another image, and their [rows, way] logits when held out.
+    def held_out(self) -> tuple[Tensor, Tensor]:
+        """The rows whose class has another group, and their [rows, way] logits without their own.
 
-        An image leaves with all its copies. A class that is then empty has the logit −∞. The shares
-        and the ridge stay as the whole support set gave them.
+        A class that the group's leaving empties has the logit −∞. The shares and the ridge stay as
+        the whole support set gave them.
         """
-        groups, targets = self._groups, self._targets
-        left = self._counts - torch.zeros_like(targets).index_add_(0, groups, targets)[groups]
-        logits = self._fit.leave_one_out(groups).mul_(self._gains(left))
-        scored = (left * targets).sum(dim=1) > 0
+        groups = self.groups.unique(return_inverse=True)[1]
+        holds = self.gains.new_zeros(int(groups.max()) + 1, len(self.gains))
+        holds[groups, self.labels] = 1
+        whole = holds.sum(dim=0)
+        left = whole - holds[groups]
+        scored = whole[self.labels] > 1
+        if not scored.any():
+            return self.rows[:0], left[:0]
+        # A class that is one object short would otherwise lose for that reason alone.
+        gains = self.gains * (1 + self.shrinkage / left) / (1 + self.shrinkage / whole)
+        logits = self.regression.held_out(groups).mul_(gains)
         return self.rows[scored], logits.masked_fill_(left == 0, -math.inf)[scored]
-
-    def closeness(self, rows: Tensor) -> Tensor:
-        """[rows, B]: the kernel between these images and all of them. Higher is nearer."""
-        return (self._features[rows] * self.scales**2) @ self._features.T
-
-    def _gains(self, counts: Tensor) -> Tensor:
-        """The factor of each class's scores, if the classes had these numbers of images."""
-        usual = 1 + self._shrinkage / float(self._counts.mean())
-        return (self._shrinkage / counts + 1) * (self.settings.scale / usual)
 
 
 def distinct_rows(labels: Tensor, identities: Tensor) -> Tensor:
-    """The first row of each different image in each class."""
+    """The first row of each different image, or of each group, in each class."""
     pairs = (labels * (int(identities.max()) + 1) + identities).unique(return_inverse=True)[1]
     rows = torch.arange(len(labels))
     first = rows.new_zeros(int(pairs.max()) + 1)

@@ -1,4 +1,4 @@
-"""Ridge regression, its leave-one-out predictions, and its evidence as a Gaussian process.
+"""Ridge regression, its held-out predictions, and its evidence as a Gaussian process.
 
 Shapes: N rows, D columns, V kernels.
 """
@@ -41,20 +41,19 @@ class Ridge:
         """[way, D], for features as they are given."""
         self.bias = targets.mean(dim=0) - self.weight @ self._centre
 
-    def leave_one_out(self, groups: Tensor) -> Tensor:
-        """[N, way]: each row's prediction by a fit without its group, whose rows are all equal."""
-        sizes = groups.bincount()[groups, None]
+    def held_out(self, groups: Tensor) -> Tensor:
+        """[N, way]: each row's prediction by a fit without its group, of two or more.
 
-        def group_mean(values: Tensor) -> Tensor:
-            sums = values.new_zeros(int(groups.max()) + 1, values.shape[1])
-            return sums.index_add_(0, groups, values)[groups] / sizes
+        The hat matrix H takes targets to fitted values. A group's errors when it is held out are
+        (I − H)⁻¹ times its residuals, for the group's own block of H.
+        """
+        errors = torch.empty_like(self._targets)
+        for part in groups.argsort(stable=True).split(_whole_groups(groups.bincount().tolist())):
+            freedom = self._freedom(part).mul_(groups[part, None] == groups[part])
+            errors[part] = torch.linalg.solve_ex(freedom, self._residuals[part]).result
+        return self._targets - errors
 
-        # Equal rows act as one heavier row, whose leverage is the sum of theirs.
-        freedom = torch.cat([self._freedom(part) for part in self._parts])[:, None]
-        freedom = sizes * freedom - (sizes - 1)
-        return group_mean(self._targets) - group_mean(self._residuals) / freedom
-
-    def _block(self, part: slice) -> Tensor:
+    def _block(self, part: slice | Tensor) -> Tensor:
         return self._features[self._rows[part]].sub_(self._centre).mul_(self._scales)
 
     def _weighted_sum(self, weights: Tensor) -> Tensor:
@@ -84,17 +83,30 @@ class Ridge:
         solved: Tensor = torch.linalg.solve_triangular(self._factor.T, half, upper=True)
         return solved
 
-    def _freedom(self, part: slice) -> Tensor:
-        """1 − Hᵢᵢ of these rows, where the hat matrix H takes targets to fitted values."""
-        count = len(self._rows)
+    def _freedom(self, part: Tensor) -> Tensor:
+        """I − H among these rows."""
         if self._is_wide:
-            columns = self._factor.new_zeros(count, len(self._rows[part]))
-            columns[part].fill_diagonal_(1)
+            columns = self._factor.new_zeros(len(self._rows), len(part))
+            columns[part, torch.arange(len(part))] = 1
         else:
             columns = self._block(part).T
         half: Tensor = torch.linalg.solve_triangular(self._factor, columns, upper=False)
-        lengths = half.square_().sum(dim=0)
-        return (self._penalty * lengths if self._is_wide else 1 - lengths) - 1 / count
+        freedom = half.T @ half
+        if self._is_wide:
+            freedom.mul_(self._penalty)
+        else:
+            freedom.neg_().diagonal().add_(1)
+        return freedom.sub_(1 / len(self._rows))  # The intercept's part.
+
+
+def _whole_groups(sizes: list[int]) -> list[int]:
+    """The lengths of runs of groups, each within BLOCK rows unless it is one larger group."""
+    runs = [0]
+    for size in sizes:
+        if runs[-1] and runs[-1] + size > BLOCK:
+            runs.append(0)
+        runs[-1] += size
+    return runs
 
 
 def mean_of(features: Tensor, rows: Tensor) -> Tensor:
