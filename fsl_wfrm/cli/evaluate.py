@@ -39,6 +39,9 @@ def evaluate(
     ] = "protonet,ett,fgsm-f,wfrm",
     episodes: options.Episodes = 600,
     paper: options.Paper = False,
+    resize: Annotated[
+        str, Option(help="bicubic or bilinear. With tiny images, it can move scores by points.")
+    ] = "bicubic",
     label_noise: Annotated[
         float, Option(metavar="SHARE", help="Give this share of each support set wrong labels.")
     ] = 0.0,

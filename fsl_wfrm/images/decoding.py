@@ -201,9 +201,11 @@ def _on_ground(image: Image.Image, decoding: Decoding) -> Image.Image:
     return on_black if np.asarray(on_black)[..., :3].max() > 255 - _NEARLY_WHITE else on_white
 
 
-def squash(image: Image.Image, size: int) -> NDArray[np.uint8]:
-    """[size, size, 3]: the whole of an RGB image, resized by antialiased bicubic interpolation."""
-    return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC))
+def squash(
+    image: Image.Image, size: int, interpolation: Image.Resampling = Image.Resampling.BICUBIC
+) -> NDArray[np.uint8]:
+    """[size, size, 3]: the whole of an RGB image, resized with antialiasing."""
+    return np.asarray(image.resize((size, size), interpolation))
 
 
 def paper_pixels(image: Image.Image, size: int) -> NDArray[np.float32]:

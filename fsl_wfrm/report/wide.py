@@ -127,6 +127,8 @@ def _caption(
         setting += f", on {spell(backbone_of(manifest, with_size=True))}"
     elif len(sizes) == 1 and None not in sizes:
         setting += f", at {sizes.pop()} pixels"
+    if manifest.settings.get("resize") == "bilinear":
+        setting += ", with bilinear resizing"
 
     unit = "episode" if kind is fewshot else "seed"
     plural = "" if counts == "1" else "s"

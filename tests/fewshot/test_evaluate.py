@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from scipy.stats import ttest_1samp
 from sklearn.metrics.pairwise import cosine_similarity
 from torch.utils.flop_counter import FlopCounterMode
+from torchvision.transforms import InterpolationMode, Resize
 
 from fsl_wfrm import DivergenceError, InputError, evaluate
 from fsl_wfrm.backbones import load_backbone
@@ -18,6 +19,7 @@ from fsl_wfrm.episodes import Sampler, Store
 from fsl_wfrm.episodes.convert import convert
 from fsl_wfrm.fewshot.evaluation.noise import mislabel
 from fsl_wfrm.fewshot.finetune import Fitted
+from fsl_wfrm.fewshot.frozen import FrozenPass
 from fsl_wfrm.parts import choose_method
 from fsl_wfrm.report.render import render
 from fsl_wfrm.results import load_run
@@ -196,6 +198,29 @@ def test_other_weights_are_refused(run, tmp_path):
     save_file(tiny_vit(seed=1).state_dict(), tmp_path / "b.safetensors", {"num_heads": "2"})
     with pytest.raises(InputError, match="weights is"):
         run(out=tmp_path / "run", backbone=tmp_path / "b.safetensors")
+
+
+@pytest.mark.parametrize("resize", ["bicubic", "bilinear"])
+def test_images_are_enlarged_as_torchvision_enlarges_them(resize, run, toy_store, monkeypatch):
+    seen, encode = [], FrozenPass.encode
+    monkeypatch.setattr(FrozenPass, "encode", lambda own, x: seen.append(x) or encode(own, x))
+    run(methods="protonet", episodes=1, image_size=48, resize=resize)
+    enlarge = Resize((48, 48), InterpolationMode(resize))
+    with Store(toy_store) as store:
+        episode = Sampler(store).episode(0)
+        images = [enlarge(store.image(i)) for i in episode.support_images + episode.query_images]
+    np.testing.assert_array_equal(seen, [images])
+
+
+def test_a_run_records_its_resizing_and_takes_no_other(cli, toy_store, tiny_backbone, tmp_path):
+    command = ["evaluate", toy_store, "--out", tmp_path / "run", "--backbone", tiny_backbone]
+    command += ["--method", "protonet", "--episodes", "1", "--image-size", "48"]
+    cli(*command, "--resize", "bilinear")
+    assert load_run(tmp_path / "run").manifest.settings["resize"] == "bilinear"
+    assert "with bilinear resizing" in cli("report", tmp_path / "run", "--format", "latex").out
+    cli(*command).assert_refused('resize is "bilinear" in one')
+    cli(*command, "--resize", "nearest").assert_refused("bicubic, bilinear")
+    cli(*command, "--resize", "bilinear", "--paper").assert_refused("Leave out --resize")
 
 
 def test_the_paper_preset_sets_rates_pixels_and_sampling_together(run, logits, tmp_path, caplog):

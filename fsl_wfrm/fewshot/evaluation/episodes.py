@@ -2,13 +2,15 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from fsl_wfrm.adapters.weights import AllWeights
@@ -31,6 +33,12 @@ from fsl_wfrm.runtime.progress import Meter
 _PLOTTED_QUERIES = 20
 # Frozen features kept between episodes take at most this, or a quarter of the spare memory.
 _CACHE_BYTES = 2 * 10**9
+_RESIZERS: dict[str, Callable[[Image.Image, int], np.ndarray]] = {
+    "squash": squash,
+    "bilinear": partial(squash, interpolation=Image.Resampling.BILINEAR),
+    "paper": paper_pixels,
+}
+"""By the name that a run records."""
 
 
 @dataclass(frozen=True)
@@ -88,11 +96,12 @@ def episodes_ahead(device: torch.device) -> int:
     return max(1, 6 // workers_on(device)) if is_gpu(device) else 1
 
 
-def decode(store: Store, indices: Sequence[int], size: int, paper: bool = False) -> Tensor:
-    shape, dtype = ((3, size, size), "float32") if paper else ((size, size, 3), "uint8")
-    pixels, resize = np.empty((len(indices), *shape), dtype), paper_pixels if paper else squash
+def decode(store: Store, indices: Sequence[int], size: int, resize: str = "squash") -> Tensor:
+    is_float = resize == "paper"
+    shape, dtype = ((3, size, size), "float32") if is_float else ((size, size, 3), "uint8")
+    pixels = np.empty((len(indices), *shape), dtype)
     for row, index in enumerate(indices):
-        pixels[row] = resize(store.image(index), size)
+        pixels[row] = _RESIZERS[resize](store.image(index), size)
     return torch.from_numpy(pixels)
 
 
@@ -106,10 +115,10 @@ class Scorer:
         encoder: Encoder,
         max_memory: int | None,
         meter: Meter,
-        paper: bool,
+        resize: str = "squash",
     ) -> None:
         self.store, self.tasks, self.encoder = store, tasks, encoder
-        self.max_memory, self.meter, self.paper = max_memory, meter, paper
+        self.max_memory, self.meter, self.resize = max_memory, meter, resize
         self._features: dict[int, np.ndarray] = {}
         self._counted: set[int] = set()
         heads = (method.head for task in tasks for method in task.methods.values())
@@ -150,7 +159,7 @@ class Scorer:
             yield fresh, cached.intersection(images)
 
     def _decode(self, indices: Sequence[int]) -> tuple[Sequence[int], Tensor]:
-        return indices, decode(self.store, indices, self.encoder.image_size, self.paper)
+        return indices, decode(self.store, indices, self.encoder.image_size, self.resize)
 
     def _score(
         self, task: Task, indices: Sequence[int], pixels: Tensor, kept: set[int], where: str

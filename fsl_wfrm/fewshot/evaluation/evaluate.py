@@ -60,6 +60,7 @@ def evaluate(
     backbone: StrPath | None = None,
     seen: Names | None = None,
     image_size: int | None = None,
+    resize: str = "bicubic",
     steps: Numbers | None = None,
     lr: Numbers | None = None,
     rho: Numbers | None = None,
@@ -92,6 +93,7 @@ def evaluate(
         require_outside(out, paths)
     own, memory_limit = Shard.parse(shard), parse_size(max_memory)
     require_choice("--compile", compile, COMPILE_CHOICES)
+    resizing = _choose_resizing(resize, paper)
     hardware = choose_device(device)
     precision = choose_precision(precision, hardware, stored_setting(out, "precision"))
     if backbone is None:
@@ -119,7 +121,7 @@ def evaluate(
             require_runnable(name, choice.method, encoder)
 
         settings = (
-            sampling | _describe_inputs(weights, image_size, paper) | {"precision": precision}
+            sampling | _describe_inputs(weights, image_size, resizing) | {"precision": precision}
         )
         if label_noise:
             settings["label_noise"] = float(label_noise)
@@ -154,9 +156,19 @@ def evaluate(
         scores: list[Score] = []
         keep = recorder.append if recorder else scores.append
         for store, tasks in zip(opened, work, strict=True):
-            for score in Scorer(store, tasks, encoder, memory_limit, meter, paper):
+            for score in Scorer(store, tasks, encoder, memory_limit, meter, resizing):
                 keep(score)
     return Run(manifest, scores) if out is None else load_run(out)
+
+
+def _choose_resizing(resize: str, paper: bool) -> str:
+    """The name that the run records."""
+    require_choice("--resize", resize, ("bicubic", "bilinear"))
+    if resize == "bicubic":
+        return "paper" if paper else "squash"
+    if paper:
+        raise InputError("--paper has the paper's own bicubic resizing. Leave out --resize.")
+    return resize
 
 
 def _require_distinct_names(stores: Sequence[Store]) -> None:
@@ -184,11 +196,12 @@ def _remaining_tasks(
     ]
 
 
-def _describe_inputs(backbone: Backbone, image_size: int, paper: bool) -> dict[str, Any]:
+def _describe_inputs(backbone: Backbone, image_size: int, resizing: str) -> dict[str, Any]:
+    paper = resizing == "paper"
     return {
         "weights": backbone.fingerprint(),
         "image_size": image_size,
-        "resize": "paper" if paper else "squash",
+        "resize": resizing,
         "mean": [0.5] * 3 if paper else backbone.conventions.mean,
         "std": [0.5] * 3 if paper else backbone.conventions.std,
     }

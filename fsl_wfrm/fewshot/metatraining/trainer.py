@@ -118,7 +118,7 @@ class MetaTrainer:
     def _accuracy(self, encoder: Encoder, store: Store, episodes: Sequence[Episode]) -> float:
         tasks = [Task(episode, {"validation": self.method}, seed=0) for episode in episodes]
         silent = Meter("", 0, ignore_progress)
-        scores = Scorer(store, tasks, encoder, self.max_memory, silent, paper=False)
+        scores = Scorer(store, tasks, encoder, self.max_memory, silent)
         return fmean(score.accuracy for score in scores)
 
     def state(self) -> dict[str, Any]:
