@@ -84,15 +84,17 @@ def published_records(run: DomainRun) -> list[Row]:
 
 def published_tables(run: DomainRun, overall: bool, called: str = "this run") -> list[Table]:
     """A row for each method."""
-    cells: dict[str, dict[tuple[str, str], str]] = {}
+    cells: dict[str, dict[tuple[str, str], float]] = {}
     for row in published_rows(run.manifest):
         own = cells.setdefault(row["published"], {})
-        own[row["method"], row["dataset"]] = str(row["accuracy"])
+        own[row["method"], row["dataset"]] = row["accuracy"]
     tables = []
     for source, own in cells.items():
         note = "These are means alone."
         if "DomainBed" in source:
             note += " The ± that DomainBed prints is a standard error, not a 95% interval."
         heading = f"Published, not measured here: {source}"
-        tables.append(Table(heading, crossed("Method", own), note=note))
+        decimals = 1 if all(value == round(value, 1) for value in own.values()) else 2
+        figures = {place: f"{value:.{decimals}f}" for place, value in own.items()}
+        tables.append(Table(heading, crossed("Method", figures), note=note))
     return tables

@@ -87,7 +87,7 @@ def _is_tied_paired(run: Run, datasets: Sequence[str], best: Row, other: Row) ->
     if paired is None:
         return _is_tied_unpaired(best, other)
     gain, half_width = paired
-    return gain <= (half_width or 0)
+    return half_width is None or gain <= half_width  # One pair can tell nothing.
 
 
 def _is_tied_unpaired(best: Row, other: Row) -> bool:

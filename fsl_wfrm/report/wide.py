@@ -61,11 +61,11 @@ def _comparable_rows(kind: ModuleType, block: Block, blocks: Sequence[Block]) ->
 
 
 def _best(kind: ModuleType, block: Block, rows: Sequence[Row], interval: str) -> Iterator[Cell]:
-    """In each column of one run. A row that was selected with the target's labels takes no part."""
+    """In each column with an interval. A row selected with the target's labels takes no part."""
     fair = [row for row in rows if not row["method"].endswith("@oracle")]
     for heading in dict.fromkeys(map(fewshot.title, fair)):
         column = [row for row in fair if fewshot.title(row) == heading]
-        if len(column) > 1:
+        if len(column) > 1 and any(row["ci95"] is not None for row in column):
             is_tied = tie_rule(block.run, block.datasets(kind, column[0]), interval)
             yield from ((block, method, heading) for method in best_and_ties(column, is_tied))
 

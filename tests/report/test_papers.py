@@ -149,6 +149,13 @@ def test_the_latex_has_a_row_a_method_and_the_setting_in_its_caption(cli):
     assert rows[2][0] == r"FGSM-F ($\rho$ = 0.51)"
 
 
+def test_no_best_is_claimed_from_one_episode(cli):
+    text = cli("report", SCORES / "timing", "--format", "latex").out
+    assert "A result has 1 episode." in text
+    assert "textbf" not in text
+    assert "Bold" not in text
+
+
 def test_every_built_in_method_has_a_readable_name():
     assert [name for name in (*METHODS, *ALGORITHMS) if readable(name) == name] == []
     assert readable("lora+wfrm@lr=0.001@rho=5") == "LoRA + WFRM (lr = 0.001, ρ = 5)"

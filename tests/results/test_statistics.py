@@ -131,6 +131,11 @@ def test_a_steady_lead_on_uneven_episodes_ranks_first():
     assert [row["rank"] for row in overall_rows(run, ["d"], None, "meta-dataset")] == [1.5, 1.5]
 
 
+def test_one_episode_tells_no_method_from_another():
+    run = run_of(low=[(2,) * 5], high=[(14,) * 5] * 3)
+    assert [row["rank"] for row in overall_rows(run, ["d"])] == [1.5, 1.5]
+
+
 def test_real_ranks_follow_scipys_paired_test(kept):
     best = list(kept.accuracies("traffic_sign", "dipa").values())
     rows = overall_rows(kept, ["traffic_sign"])
