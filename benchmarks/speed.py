@@ -24,7 +24,7 @@ from benchmarks.contenders import Ceiling, PeftLoRA, Plain, timm_model
 from fsl_wfrm.backbones import Backbone, load_backbone
 from fsl_wfrm.backbones.plainvit import Conventions
 from fsl_wfrm.backbones.vit import ViTEncoder
-from fsl_wfrm.fewshot.finetune import Tuner, encode, fine_tune
+from fsl_wfrm.fewshot.finetune import Tuner, fine_tune
 from fsl_wfrm.fewshot.methods.choosing import choose_method
 from fsl_wfrm.fewshot.methods.method import METHODS
 from fsl_wfrm.report.tables import markdown
@@ -159,7 +159,7 @@ def measure(
     def episode() -> None:
         method = choose_method("wfrm", steps=options.steps)
         fitted = fine_tune(encoder, method, support, labels, max_memory=limit)
-        fitted.logits(encode(encoder, pixels[count:], fitted.adaptation, limit))
+        fitted.logits(fitted.features(encoder, pixels[count:], limit))
 
     quick = options.steps * times["ours"] < QUICK_EPISODE_SECONDS and not options.quick
     # A GPU's first episode also loads kernels and pins memory, so the best of three counts.

@@ -4,6 +4,7 @@ import io
 import json
 import re
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 import h5py
@@ -15,7 +16,9 @@ from PIL import Image
 from safetensors.torch import save_file
 from timm.models.vision_transformer import VisionTransformer
 
+from fsl_wfrm.backbones.adaptation import UNADAPTED
 from fsl_wfrm.episodes.spec import ClassSpec, DatasetSpec
+from fsl_wfrm.fewshot.finetune import Fitted
 from fsl_wfrm.fewshot.methods.method import METHODS
 
 ROOT = Path(__file__).parents[1]
@@ -55,6 +58,10 @@ def tiny_vit(seed=0, **options):
     return randomise(VisionTransformer(**{**sizes, "num_classes": 0, **options}), seed)
 
 
+def encode(encoder, images, adaptation=UNADAPTED):
+    return Fitted(adaptation, readout=None).features(encoder, images)
+
+
 def picture(label, index, size=(32, 32), noise=150):
     """A noisy copy of a pattern that depends on the label."""
     pattern = np.random.RandomState(label).randint(0, 256, (4, 4, 3))
@@ -74,6 +81,27 @@ def write_classes(root, sizes, **options):
         (root / name).mkdir(parents=True)
         for index in range(size):
             picture(label, index, **options).save(root / name / f"{index:02d}.png")
+    return root
+
+
+def scene(number, copy=0):
+    """One object with fine detail of its own. Copies differ in exposure, noise and place."""
+    random, detail = np.random.RandomState(number), 0
+    for side in (5, 12, 26):
+        layer = Image.fromarray(random.randint(0, 256, (side, side, 3), np.uint8))
+        detail += np.asarray(layer.resize((68, 68), Image.Resampling.BICUBIC)) / 3
+    random = np.random.RandomState([number, copy])
+    x, y = random.randint(1, 4, 2)
+    pixels = detail[y : y + 64, x : x + 64] * random.uniform(0.85, 1.15)
+    return Image.fromarray(random.normal(pixels, 2).clip(0, 255).astype(np.uint8))
+
+
+def write_scenes(root, objects, copies=1, first=0):
+    """Classes "a" and "b", of objects that have nothing in common."""
+    for label, name in enumerate("ab"):
+        (root / name).mkdir(parents=True)
+        for index, copy in product(range(first, first + objects), range(copies)):
+            scene(2 * index + label, copy).save(root / name / f"{index}_{copy}.png")
     return root
 
 

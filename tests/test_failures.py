@@ -134,13 +134,13 @@ def test_a_killed_conversion_keeps_finished_stores_and_leaves_no_false_one(tmp_p
             return False
 
     kill_when(second_is_under_way, *COMMAND, "convert", tmp_path / "in", out)
-    leftover, first = sorted(out.iterdir())
+    (leftover,) = out.glob("*.partial")
     with pytest.raises(InputError):
         Store(leftover)
-    assert first.name == "first.h5"
+    assert [path.name for path in out.glob("*.h5")] == ["first.h5"]
     with Store(convert(tmp_path / "in", out) / "second.h5") as store:
         assert len(store) == 1500
-    assert not leftover.exists()
+    assert not any(out.glob(".*"))
 
 
 def test_more_classes_than_open_files(tiny_backbone, tmp_path):

@@ -12,8 +12,7 @@ from fsl_wfrm.dg.algorithms import ALGORITHMS
 from fsl_wfrm.dg.algorithms.erm import ERM
 from fsl_wfrm.dg.configurations import Configuration
 from fsl_wfrm.dg.network.objective import Objective
-from fsl_wfrm.dg.regimen import Regimen
-from fsl_wfrm.dg.trainer import Trainer, Training, Workshop
+from fsl_wfrm.dg.network.schedule import Schedule
 from fsl_wfrm.errors import is_out_of_memory
 from fsl_wfrm.fewshot import finetune
 from fsl_wfrm.fewshot.finetune import Tuner, fine_tune
@@ -23,7 +22,7 @@ from fsl_wfrm.images.decoding import decode, squash
 from fsl_wfrm.risk import WFRM
 from fsl_wfrm.runtime import devices
 from fsl_wfrm.runtime.devices import choose_device, own_modes
-from tests.dg.helpers import extractor, toy_split
+from tests.dg.helpers import toy_trainer
 from tests.helpers import DEVICES, VIT_METHODS
 from tests.simgpu import gpu, never_waiting
 
@@ -34,10 +33,9 @@ SMALL = {"ddaig": {"channels": 2, "warm_up_epochs": 0}, "feature-critic-flat": {
 
 
 def trainer(algorithm, device, dtype=torch.float32):
-    regimen = Regimen(lr=0.05, batch_size=12, steps=6, validate_every=6)
-    configuration = Configuration(algorithm, Objective(WFRM(0.3)), regimen)
-    workshop = Workshop(extractor(), device=choose_device(device), dtype=dtype)
-    return Trainer(workshop, Training.of(configuration, [toy_split(n) for n in range(3)], seed=0))
+    schedule = Schedule(lr=0.05, batch_size=12, steps=6, validate_every=6)
+    configuration = Configuration(algorithm, Objective(WFRM(0.3)), schedule)
+    return toy_trainer(configuration, device=choose_device(device), dtype=dtype)
 
 
 @pytest.mark.cuda
@@ -68,7 +66,8 @@ def test_dg_in_float16_follows_float32(name, device):
         for dtype in (torch.float32, torch.float16)
     )
     torch.testing.assert_close(half, exact, rtol=0.01, atol=0)
-    assert torch.equal(half, exact) == ALGORITHMS[name].second_order or device == "cuda"
+    if device == "cpu":  # A GPU's float32 sums differ from run to run.
+        assert torch.equal(half, exact) == ALGORITHMS[name].second_order
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -84,7 +83,8 @@ def test_a_dg_network_in_float16_keeps_a_tiny_gradient(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
-    ("method", "backbone"), [("wfrm", None), ("pmf", None), ("lora", None), ("pmf", "test_resnet")]
+    ("method", "backbone"),
+    [("wfrm", None), ("full", None), ("lora", None), ("full", "test_resnet")],
 )
 def test_an_encoder_in_float16_keeps_a_tiny_gradient(method, backbone, device, tiny_backbone):
     weights = load_backbone(backbone or tiny_backbone, 32, weights=backbone and "random")

@@ -12,7 +12,7 @@ from fsl_wfrm.adapters.ett import ETT
 from fsl_wfrm.backbones import load_backbone
 from fsl_wfrm.backbones.vit import ViTEncoder
 from fsl_wfrm.fewshot.chunks import Chunking
-from fsl_wfrm.fewshot.finetune import encode, fine_tune
+from fsl_wfrm.fewshot.finetune import fine_tune
 from fsl_wfrm.fewshot.methods.choosing import choose_method
 
 PATH = Path(__file__).parent / "data" / "reference_episode.safetensors"

@@ -7,10 +7,10 @@ from fsl_wfrm import DivergenceError, InputError
 from fsl_wfrm.backbones import load_backbone
 from fsl_wfrm.backbones.vit import ViTEncoder
 from fsl_wfrm.fewshot.chunks import Chunking
-from fsl_wfrm.fewshot.finetune import Tuner, encode, fine_tune
+from fsl_wfrm.fewshot.finetune import Tuner, fine_tune
 from fsl_wfrm.fewshot.methods.choosing import choose_method
 from fsl_wfrm.fewshot.methods.method import METHODS
-from tests.helpers import DEVICES, VIT_METHODS
+from tests.helpers import DEVICES, VIT_METHODS, encode
 
 LABELS = torch.tensor([0, 1, 2, 0, 0, 2, 1, 0, 0, 2, 0])
 IMAGES = torch.randn(11, 3, 32, 32, generator=torch.Generator().manual_seed(0))

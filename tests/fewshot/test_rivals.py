@@ -14,7 +14,7 @@ from fsl_wfrm.backbones.backbone import Backbone
 from fsl_wfrm.backbones.plainvit import Conventions
 from fsl_wfrm.backbones.vit import ViTEncoder
 from fsl_wfrm.fewshot.chunks import Chunking
-from fsl_wfrm.fewshot.finetune import Tuner, encode, fine_tune
+from fsl_wfrm.fewshot.finetune import Tuner, fine_tune
 from fsl_wfrm.fewshot.methods.method import METHODS
 from fsl_wfrm.fewshot.methods.views import DRAWS
 from fsl_wfrm.parts import (
@@ -25,7 +25,7 @@ from fsl_wfrm.parts import (
     Views,
     choose_method,
 )
-from tests.helpers import DEVICES, tiny_vit
+from tests.helpers import DEVICES, encode, tiny_vit
 
 LABELS = torch.tensor([0, 1, 2, 0, 0, 2, 1, 0])
 IMAGES = torch.randn(8, 3, 32, 32, generator=torch.Generator().manual_seed(0)).double()

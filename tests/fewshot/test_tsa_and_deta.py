@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from fsl_wfrm import FewShotClassifier, InputError
 from fsl_wfrm.backbones import load_backbone, make_encoder
 from fsl_wfrm.fewshot.chunks import Chunking
-from fsl_wfrm.fewshot.finetune import Tuner, encode, fine_tune
+from fsl_wfrm.fewshot.finetune import Tuner, fine_tune
 from fsl_wfrm.parts import DETA, TSA, Regions, choose_method
 from tests.fewshot.test_rivals import IMAGES, LABELS, prototype_loss, train
-from tests.helpers import DEVICES, picture, save_timm_folder
+from tests.helpers import DEVICES, encode, picture, save_timm_folder
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,7 @@
 """What `--method auto` keeps: `instant`, unless fine-tuning proves better on held-out groups."""
 
-import time
 from dataclasses import replace
+from time import monotonic
 
 from fsl_wfrm.errors import DivergenceError
 from fsl_wfrm.fewshot.fitting.flags import FitSettings
@@ -50,10 +50,10 @@ def choose(instant: Candidate, tuning: Tuning, seconds_an_image: float) -> tuple
             f"--time-limit {max(10, round(2 * seconds, -1)):.0f} allows that"
         )
 
-    deadline, report = time.monotonic() + limit, tuning.progress
+    deadline, report = monotonic() + limit, tuning.progress
 
     def report_in_time(progress: Progress) -> None:
-        if time.monotonic() > deadline:
+        if monotonic() > deadline:
             raise _OutOfTime
         report(progress)
 
