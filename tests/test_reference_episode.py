@@ -14,6 +14,7 @@ from fsl_wfrm.backbones.vit import ViTEncoder
 from fsl_wfrm.fewshot.chunks import Chunking
 from fsl_wfrm.fewshot.finetune import fine_tune
 from fsl_wfrm.fewshot.methods.choosing import choose_method
+from tests.helpers import encode
 
 PATH = Path(__file__).parent / "data" / "reference_episode.safetensors"
 TENSORS = {k: v.double() if v.is_floating_point() else v for k, v in load_file(PATH).items()}
