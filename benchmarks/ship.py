@@ -17,12 +17,12 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-import onnxruntime
 import psutil
 from PIL import Image
 
 from fsl_wfrm import OnnxModel
 from fsl_wfrm.images.folders import find_images
+from fsl_wfrm.model.onnxmodel import require_onnx
 from fsl_wfrm.report.tables import markdown
 
 COMMAND = [sys.executable, "-m", "fsl_wfrm"]
@@ -53,6 +53,9 @@ class PlainLoop:
     """ONNX Runtime with its own defaults, on one image at a time."""
 
     def __init__(self, path: Path) -> None:
+        require_onnx("This benchmark", "onnxruntime")
+        import onnxruntime
+
         self.session = onnxruntime.InferenceSession(path)
         self.steps = json.loads(self.session.get_modelmeta().custom_metadata_map["preprocessing"])
 

@@ -1,5 +1,6 @@
 import gc
 import json
+import os
 import shutil
 from dataclasses import dataclass
 
@@ -13,6 +14,8 @@ from fsl_wfrm.backbones import load_backbone
 from fsl_wfrm.cli import main
 from fsl_wfrm.episodes.convert import convert, specs
 from tests.helpers import shared, tiny_vit, write_classes
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import ONNX Runtime themselves.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

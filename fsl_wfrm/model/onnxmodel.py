@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
@@ -26,6 +27,8 @@ _BATCH_PIXELS = 2**18
 
 
 def require_onnx(task: str, *packages: str) -> None:
+    """Call it before importing ONNX Runtime, which would otherwise report its use to Microsoft."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     if missing := [name for name in packages if not find_spec(name)]:
         raise InputError(
             f"{task} needs {', '.join(missing)}. Install the `onnx` extra: run "

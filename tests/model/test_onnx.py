@@ -14,6 +14,14 @@ from fsl_wfrm import FewShotClassifier, InputError, OnnxModel
 from tests.helpers import DATA, ROOT, documented_code, picture, write_classes
 
 ALL = "--format", "json", "--top-k", 3
+NO_TELEMETRY = """
+import os, sys
+os.environ.pop("ORT_DISABLE_TELEMETRY")
+def stop_before_telemetry(event, arguments):
+    if event == "import" and arguments[0] == "onnxruntime":
+        assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
+sys.addaudithook(stop_before_telemetry)
+"""
 
 
 def numbers(row):
@@ -60,7 +68,7 @@ def test_the_class_answers_as_the_classifier_does(scientific, awkward):
         np.testing.assert_allclose(ours, expected, atol=1e-4)
 
 
-def test_commands_and_the_class_import_no_torch(cli, shipped, tmp_path):
+def test_commands_and_the_class_import_no_torch_and_send_no_telemetry(cli, shipped, tmp_path):
     new = write_classes(tmp_path / "new", {"cat": 8, "dog": 8}, noise=60)
     model = str(shutil.copy(shipped / "birds.onnx", tmp_path))
     shutil.copy(picture_file := new / "cat/00.png", tmp_path / "photo.jpg")
@@ -68,8 +76,7 @@ def test_commands_and_the_class_import_no_torch(cli, shipped, tmp_path):
         ["predict", model, str(picture_file), "--html", "p.html", "--sort-into", "sorted"],
         ["score", model, str(new), "--html", "s.html", "--format", "json"],
     ]
-    code = f"""
-import sys
+    code = f"""{NO_TELEMETRY}
 from fsl_wfrm.cli import app
 for command in {commands!r}:
     app(command, standalone_mode=False)
@@ -86,7 +93,7 @@ assert "torch" not in sys.modules
 
 def test_the_recipe_agrees_with_predict_or_stops(cli, shipped, scientific, awkward):
     def classify(folder, paths):
-        code = "import sys; sys.modules['torch'] = sys.modules['fsl_wfrm'] = None\n"
+        code = NO_TELEMETRY + "sys.modules['torch'] = sys.modules['fsl_wfrm'] = None\n"
         code += documented_code("ship.md", "import onnxruntime")
         code += "for path in sys.argv[1:]:\n    try: print(json.dumps(classify(path)))\n"
         code += "    except ValueError: print('null')"
