@@ -2,6 +2,8 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from fastapi import FastAPI, HTTPException, Query, Request
@@ -9,6 +11,7 @@ from fastapi.responses import JSONResponse, RedirectResponse
 from fastapi_offline import FastAPIOffline
 from pydantic import BaseModel, Field
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fsl_wfrm.errors import DivergenceError, InputError
 from fsl_wfrm.images.decoding import UnreadableImage
@@ -63,6 +66,7 @@ def application(
     service: Service, classes: Sequence[Label], reject: float | None, top_k: int, max_bytes: int
 ) -> FastAPI:
     app: FastAPI = FastAPIOffline(title="fsl-wfrm", version=__version__, redoc_url=None)
+    app.add_middleware(_Lingering)
     ranks = Query(top_k, ge=1, description="How many classes to list.")
 
     @app.post(
@@ -102,6 +106,38 @@ def application(
         return RedirectResponse("docs")
 
     return app
+
+
+@dataclass
+class _Lingering:
+    """Discards the rest of a refused body after the answer is sent, and before it is ended.
+
+    Otherwise a connection that is then closed is reset, and its client never learns the cause.
+    """
+
+    app: ASGIApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        has_more = scope.get("method") == "POST"
+        deadline = asyncio.get_running_loop().time() + SECONDS_TO_SEND
+
+        async def watch() -> Message:
+            nonlocal has_more
+            message = await receive()
+            has_more = message.get("more_body", False)
+            return message
+
+        async def linger(message: Message) -> None:
+            if has_more and message["type"] == "http.response.body":
+                await send({**message, "more_body": True})
+                with suppress(TimeoutError):
+                    async with asyncio.timeout_at(deadline):
+                        while has_more:
+                            await watch()
+                message = {**message, "body": b""}
+            await send(message)
+
+        await self.app(scope, watch, linger)
 
 
 def _check_headers(request: Request, max_bytes: int) -> None:

@@ -1,5 +1,6 @@
 """The server, on loopback."""
 
+import http.client
 import json
 import re
 import socket
@@ -95,6 +96,18 @@ def test_bad_bodies_are_refused_by_cause_and_keep_no_place(shipped, monkeypatch)
                 stalled.sendall(head.encode())
                 assert stalled.recv(100).split()[1] == status
         assert client.post("/predict", content=PHOTO).json()["label"] == "cat"
+
+
+@pytest.mark.parametrize(("capacity", "size", "status"), [(1, 3 * 10**7, 413), (0, 10**7, 503)])
+def test_a_client_that_sends_its_whole_body_and_closes_learns_the_cause(
+    shipped, capacity, size, status
+):
+    """As urllib and many proxies do."""
+    with served(shipped / "birds.onnx", capacity, max_bytes=10**7) as (client, _):
+        connection = http.client.HTTPConnection("127.0.0.1", client.base_url.port, timeout=30)
+        connection.request("POST", "/predict", bytes(size), {"Connection": "close"})
+        with connection.getresponse() as response:
+            assert (response.status, list(json.load(response))) == (status, ["detail"])
 
 
 def test_an_overload_is_turned_away_at_once_and_the_queue_is_answered(shipped):
