@@ -32,6 +32,9 @@ _NUMBER = re.compile(r" \(\d+\)$")
 _LONGEST_NAME = 200
 _UNFINISHED = ".copy.partial"
 
+_Home = tuple[Path, set[str]]
+"""The folder of all files of one content, and the names that they have there."""
+
 
 def require_sortable(root: Path, sources: Iterable[Path]) -> None:
     for source in sources:
@@ -91,6 +94,7 @@ class Sorter:
         self._root, self._folders, self._record = root, folders, record
         self._ours = self._read_record()
         self._names: dict[Path, Iterator[str]] = {}
+        self._homes: dict[str, _Home | None] = {}
         self._by_digest: dict[str, list[Path]] = defaultdict(list)
         self._by_size: dict[int, list[Path]] = defaultdict(list)  # Read once one may be a copy.
         self._labelled = {*folders.values(), *(path.parent for path in self._ours)}
@@ -108,28 +112,37 @@ class Sorter:
 
     def add(self, file: File, index: int | None) -> None:
         """Copy a file to the folder of a class, unless it is filed already."""
-        content, folder, name = file.read(), self._folders[index], _own_name(file)
+        content, name = file.read(), _own_name(file)
         digest = hashlib.sha256(content).hexdigest()
-        copies = self._copies(digest, len(content))
-        elsewhere = [path for path in copies if path.parent != folder]
-        if theirs := [path for path in elsewhere if self._ours.get(path) != digest]:
-            self.left.append(theirs[0])
+        if digest not in self._homes:
+            self._homes[digest] = self._gather(digest, len(content), self._folders[index])
+        if (home := self._homes[digest]) is None:
             return
-        here = {_unnumbered(path) for path in copies if path.parent == folder}
-        for path in elsewhere:  # An earlier model's.
-            if _unnumbered(path) not in here:
-                copies.append(self._rename(path, folder / _unnumbered(path), digest))
-                here.add(_unnumbered(path))
-            copies.remove(path)
-            self._forget(path)
-        if _unnumbered(name) not in here:
+        folder, names = home
+        if _unnumbered(name) not in names:
             folder.mkdir(exist_ok=True)
             unfinished = folder / _UNFINISHED
             try:
                 unfinished.write_bytes(content)
-                copies.append(self._rename(unfinished, folder / name, digest))
+                self._rename(unfinished, folder / name, digest)
             finally:
                 unfinished.unlink(missing_ok=True)
+            names.add(_unnumbered(name))
+
+    def _gather(self, digest: str, size: int, folder: Path) -> _Home | None:
+        """Move an earlier model's copies to `folder`. None if the user has filed one elsewhere."""
+        copies = self._copies(digest, size)
+        elsewhere = [path for path in copies if path.parent != folder]
+        if theirs := [path for path in elsewhere if self._ours.get(path) != digest]:
+            self.left.append(theirs[0])
+            return None
+        names = {_unnumbered(path) for path in copies if path.parent == folder}
+        for path in elsewhere:
+            if _unnumbered(path) not in names:
+                self._rename(path, folder / _unnumbered(path), digest)
+                names.add(_unnumbered(path))
+            self._forget(path)
+        return folder, names
 
     def _copies(self, digest: str, size: int) -> list[Path]:
         for path in self._by_size.pop(size, ()):
@@ -140,14 +153,14 @@ class Sorter:
                 self._by_digest[found].append(path)
         return self._by_digest[digest]
 
-    def _rename(self, path: Path, wanted: Path, digest: str) -> Path:
+    def _rename(self, path: Path, wanted: Path, digest: str) -> None:
         """To a numbered name if that one is taken. No number is tried twice."""
         names = self._names.setdefault(wanted, _numbered(wanted.stem, wanted.suffix))
         candidates = (wanted.with_name(name) for name in names)
         target = next(free for free in candidates if not (free.exists() or free.is_symlink()))
         self._note(target, digest)  # First, so that no copy is left unrecorded by a kill.
         target.parent.mkdir(exist_ok=True)
-        return path.rename(target)
+        path.rename(target)
 
     def _forget(self, path: Path) -> None:
         path.unlink(missing_ok=True)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from fsl_wfrm import InputError
 from fsl_wfrm.images.folders import File
+from fsl_wfrm.inspection import sorting as module
 from fsl_wfrm.inspection.sorting import RECORD, label_folders, sorting
 from tests.helpers import DATA
 
@@ -96,6 +97,23 @@ def test_equal_names_take_linear_work(sort, monkeypatch):
         calls.clear()
         assert sorted(sort(choices).values()) == sorted(choices)
         assert len(calls) < 20 * len(choices)
+
+
+def test_equal_contents_take_linear_work(tmp_path, monkeypatch):
+    """As a slide's blank tiles are."""
+    calls, unnumbered = [], module._unnumbered
+    monkeypatch.setattr(module, "_unnumbered", lambda path: calls.append(1) or unnumbered(path))
+    paths = [tmp_path / f"{index}.png" for index in range(200)]
+    for path in paths:
+        path.write_text("blank")
+    files, root = [*map(File.at, paths)], tmp_path / "sorted"
+    for choice in (0, 0, 1):
+        calls.clear()
+        with sorting(root, CLASSES, files) as sorter:
+            for file in files:
+                sorter.add(file, choice)
+        assert set(files_in(root)) == {f"{CLASSES[choice]}/{path.name}" for path in paths}
+        assert len(calls) < 10 * len(paths)
 
 
 def test_a_new_model_moves_its_copies_and_leaves_the_users(sort, tmp_path, caplog):
