@@ -61,10 +61,8 @@ class Kernels:
 
 
 def choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
-    if (
-        device.type == "mps"
-    ):  # Its fused attention has no backward pass, so training uses the plain.
-        return Kernels(score_bytes=4)
+    if device.type == "mps":
+        return Kernels(score_bytes=4)  # Its fused attention has no backward pass.
     if dtype.itemsize > 2 or device.type != "cpu":
         return Kernels()
     if dtype == torch.bfloat16 and has_bfloat16(device):

@@ -1,7 +1,6 @@
 """An ONNX graph with 8-bit weights, by ONNX Runtime's dynamic quantiser.
 
-Activations are rounded as the graph runs, so it needs none of the user's images. The constants
-were chosen on the tuning sets of docs/ship.md.
+Activations are rounded as the graph runs, so it needs none of the user's images.
 """
 
 import logging
