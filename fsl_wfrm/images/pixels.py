@@ -118,6 +118,22 @@ def read_pixels(
     warn_of_losses(glances)
 
 
+def shrunk(images: Iterable[Any], size: int, decoding: Decoding) -> list[Any]:
+    """Each image read as it comes, except those that must wait for `with_one_scale`."""
+    waiting = {}
+
+    def ready() -> Iterator[Any]:
+        for position, image in enumerate(map(_loaded, images)):
+            if not decoding.pixel_range and _implies_no_white(image, decoding):
+                waiting[position] = image
+                yield Decoded("", np.empty(0, np.uint8))
+            else:
+                yield image
+
+    decoded = list(read_pixels(ready(), size, decoding))
+    return [waiting.get(position, image) for position, image in enumerate(decoded)]
+
+
 def with_one_scale(decoding: Decoding, images: Iterable[Any]) -> Decoding:
     """With the white that suits all those of `images` whose integers imply none."""
     if decoding.pixel_range or decoding.integer_white or decoding.always_on_white:
@@ -136,9 +152,11 @@ def with_one_scale(decoding: Decoding, images: Iterable[Any]) -> Decoding:
 def _implies_no_white(image: Any, decoding: Decoding) -> bool:
     if not isinstance(image, File):
         return isinstance(image, Image.Image) and image.mode == "I" and image.format != "PPM"
-    with image.open() as stream:
-        is_tiff = stream.read(4) in TIFF_SIGNATURES
-    return is_tiff and Tiff(image.read(), decoding).implies_no_white()
+    with suppress(Exception):  # Reading the pixels will report it.
+        with image.open() as stream:
+            is_tiff = stream.read(4) in TIFF_SIGNATURES
+        return is_tiff and Tiff(image.read(), decoding).implies_no_white()
+    return False
 
 
 def _loaded(image: Any) -> Any:

@@ -24,7 +24,7 @@ FLAGS = ("--pixel-range", "0,1020", "--bands", "5,4,3")
 def write_twins(root, count=2):
     """Ten-bit files of five bands in root/deep, and what they stand for in root/plain."""
     for label, index in np.ndindex(2, count):
-        image, name = picture(label, index), f"{label}/{index}"
+        image, name = picture(label, 100 * count + index), f"{label}/{index}"
         for kind in ("deep", "plain"):
             (root / kind / str(label)).mkdir(parents=True, exist_ok=True)
         image.save(root / "plain" / f"{name}.png")
@@ -115,6 +115,15 @@ def test_one_scale_serves_a_support_set_and_is_kept_with_its_model(tiny, tmp_pat
             loaded.transform(root / "dim"), stated.transform(root / "dim")
         )
         loaded.partial_fit(sorted(root.glob("dim/*")), ["dim"] * 3)
+
+
+def test_one_scale_serves_a_dataset_that_is_read_as_it_comes(tiny, tmp_path):
+    root = write_int16(tmp_path / "cells")
+    rows = [{"image": path, "label": path.parent.name} for path in root.glob("*/*")]
+    np.testing.assert_array_equal(
+        tiny().fit(rows).predict_proba(root),
+        tiny(pixel_range=(0, 65535)).fit(rows).predict_proba(root),
+    )
 
 
 def test_an_image_beyond_the_kept_scale_is_refused(tmp_path):

@@ -21,7 +21,7 @@ from fsl_wfrm.images.datasets import images_of
 from fsl_wfrm.images.labelled import Label
 from fsl_wfrm.images.names import one_spelling
 from fsl_wfrm.images.options import Decoding
-from fsl_wfrm.images.pixels import read_pixels
+from fsl_wfrm.images.pixels import shrunk
 from fsl_wfrm.inspection.explain import heat
 from fsl_wfrm.model.estimator import Estimator, as_groups, as_labels, images_and_labels
 from fsl_wfrm.model.file import ModelFile, save_model
@@ -259,6 +259,6 @@ def _read(
         images_of(X)  # Refuses a loader that shuffles, whose order the groups cannot follow.
     images, labels = images_and_labels(X, y, fitter.known_classes)
     if not isinstance(images, list):  # A dataset's are shrunk as they come, to save memory.
-        images = list(read_pixels(images, fitter.image_size, fitter.decoding))
+        images = shrunk(images, fitter.image_size, fitter.decoding)
     labels = one_spelling(as_labels(labels), fitter.known_classes)
     return images, labels, as_groups(groups) if is_listed else None
