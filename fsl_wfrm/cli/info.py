@@ -31,7 +31,7 @@ def info(path: Annotated[Path, Argument(help="A store, run folder, model or back
 
 def _store_facts(path: Path) -> Facts:
     from fsl_wfrm.episodes.store import Store
-    from fsl_wfrm.images.labelled import SPLITS
+    from fsl_wfrm.images.classfolders import SPLITS
 
     with Store(path) as store:
         spec = store.spec

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from fsl_wfrm.errors import InputError, quoted
-from fsl_wfrm.images import labelled
 from fsl_wfrm.images.folders import File, find_images
 from fsl_wfrm.images.pixels import as_images, snapshot
 
@@ -38,10 +37,6 @@ def required_images(path: Path) -> Iterator[File]:
     if next(find_images(path), None) is None:
         raise InputError(f"There are no images in {path}. Check the path.")
     return find_images(path)
-
-
-def read_labelled(path: Path, known: Iterable[Any] = ()) -> tuple[list[File], list[Any]]:
-    return labelled.read_labelled(path, known=known)[:2]
 
 
 def labelled_images(source: Any, labels: list[Any]) -> Iterator[Any]:

@@ -3,12 +3,11 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from fsl_wfrm.errors import InputError, quoted
-from fsl_wfrm.images.classfolders import SPLITS as SPLITS
 from fsl_wfrm.images.classfolders import support_classes
 from fsl_wfrm.images.decoding import UnreadableImage
 from fsl_wfrm.images.folders import File, open_folder
@@ -70,15 +69,6 @@ def read_labelled(
     return Labelled(*map(list, zip(*entries, strict=True)))
 
 
-def read_support(
-    path: Path, *, one_class: bool = False, known: Collection[str] = ()
-) -> dict[str, list[File]]:
-    classes = read_labelled(path, known=known).by_class()
-    if not one_class:
-        require_two_classes(path, list(classes))
-    return classes
-
-
 def is_list(path: Path) -> bool:
     return path.is_file() and path.suffix.lower() in LIST_SUFFIXES
 
@@ -86,7 +76,8 @@ def is_list(path: Path) -> bool:
 def _listed(
     path: Path, columns: str | Sequence[str | int] | None, known: list[str]
 ) -> list[tuple[File, str, str | None]]:
-    rows = read_list(path, _column_names(columns))
+    chosen = columns.split(",") if isinstance(columns, str) else columns or []
+    rows = list(read_list(path, [str(column).strip() for column in chosen]))
     entries = [row for row in rows if not is_unlabelled(row[1], known)]
     if not entries:
         raise InputError(f"{path} lists no labelled images. Fill in the labels.")
@@ -94,8 +85,14 @@ def _listed(
     labels = one_spelling([label for _, label, _ in entries], known)
 
     images: dict[str, dict[str, tuple[File, str, str | None]]] = {}
+    repeats = []
     for (file, _, group), label in zip(entries, labels, strict=True):
-        images.setdefault(os.path.abspath(file.name), {}).setdefault(label, (file, label, group))  # noqa: PTH100
+        own = images.setdefault(os.path.normpath(Path(file.name).absolute()), {})
+        if label in own:
+            repeats.append(file.name)
+        own.setdefault(label, (file, label, group))
+    if repeats:
+        logger.warning("Leaving out %d repeated row(s), such as %s.", len(repeats), repeats[0])
     joined = joined_labels({*labels, *known}) - {*known}
     several = {name: own for name, own in images.items() if len(own) > 1 or joined & own.keys()}
     listing = [f"\n  {name}: {quoted(own)}" for name, own in several.items()]
@@ -108,19 +105,6 @@ def _listed(
     if several:
         logger.warning("These images have several labels, used as given:%s", "".join(listing))
     return [entry for own in images.values() for entry in own.values()]
-
-
-def _column_names(columns: str | Sequence[str | int] | None) -> list[str]:
-    if columns is None:
-        return []
-    parts = columns.split(",") if isinstance(columns, str) else columns
-    names = [str(part).strip() for part in parts] if isinstance(parts, Iterable) else []
-    if not len(names) == len(set(names)) == 2 or not all(name.strip("0") for name in names):
-        raise InputError(
-            "--columns takes the column of the paths and that of the labels, by name or by number "
-            f"from 1, such as file,species or 2,3: not {columns!r}."
-        )
-    return names
 
 
 def require_two_classes(source: object, names: Sequence[object]) -> None:

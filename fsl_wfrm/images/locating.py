@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -16,8 +16,8 @@ from fsl_wfrm.images.tables import Row
 
 logger = logging.getLogger(__name__)
 
-# Label Studio's paths are its server's. Its uploads have unique names.
-_SERVED = re.compile(r"/data/(upload/\d+/.+)|/data/local-files/\?d=(.+)")
+# Label Studio's paths are its server's, and it puts a code before the name of each upload.
+_SERVED = re.compile(r"/data/(upload/\d+/((?:[0-9a-f]{8}-)?(.+)))|/data/local-files/\?d=(.+)")
 
 
 class Locator:
@@ -27,9 +27,8 @@ class Locator:
     @classmethod
     def for_list(cls, path: Path, cells: Collection[str]) -> "Locator":
         """The list's own folder, or else one just below it, as Kaggle lays its data out."""
-        own = cls(path.parent)
-        if any(map(own.find, cells)):
-            return own
+        if any(map(cls(path.parent).find, cells)):
+            return cls(path.parent)
         folders = sorted(p for p in path.parent.iterdir() if not is_junk(p.name) and p.is_dir())
         found = [folder for folder in folders if any(map(cls(folder).find, cells))]
         # train.csv goes with train_images, though test_images may have files of the same names.
@@ -41,23 +40,22 @@ class Locator:
             )
         if found:
             logger.warning("The images of %s are taken from %s.", path, found[0])
-        return cls(found[0]) if found else own
+        return cls(found[0] if found else path.parent)
 
     def names_image(self, cell: str) -> bool:
         return has_image_suffix(cell) or bool(self.find(cell))
 
-    def count(self, cells: Collection[str]) -> tuple[int, int]:
-        """How many name an image, and how many of those exist."""
-        return sum(map(self.names_image, cells)), sum(bool(self.find(cell)) for cell in cells)
+    def count(self, cells: Iterable[str]) -> int:
+        return sum(map(self.names_image, cells))
 
     def fullest(self, rows: list[Row], columns: Collection[int]) -> list[int]:
         """The columns that name over half as many different images as any does."""
-        counts = {c: self.count({row.cell(c) for row in rows})[0] for c in columns}
+        counts = {c: self.count({row.cell(c) for row in rows}) for c in columns}
         return [column for column in columns if 2 * counts[column] > max(counts.values())]
 
-    def only(self, row: Row, cell: str) -> Path:
+    def only(self, row: Row, column: int) -> Path:
         """The image, or where it should have been."""
-        file, *rivals = self.find(cell) or [self._expected(cell)]
+        file, *rivals = self.find(row.cell(column)) or [self._expected(row.cell(column))]
         if rivals:
             raise row.fault(f"could be {file.name} or {rivals[0].name}. Add the extension")
         return file
@@ -70,7 +68,7 @@ class Locator:
         """The image of that name, or else those that only add an extension to it."""
         forms = [cell, normalize("NFC", cell), normalize("NFD", cell), cell.removesuffix(".0")]
         if served := _SERVED.fullmatch(unquote(cell)):
-            forms += [served[2]] if served[2] else [served[1], Path(served[1]).name]
+            forms += filter(None, served.groups())
         paths = [*map(self._expected, dict.fromkeys(forms)), self.folder / cell] if cell else []
         for path in paths:  # Path.is_file would raise for over-long names.
             if os.path.isfile(path) and File.at(path).is_image():  # noqa: PTH113

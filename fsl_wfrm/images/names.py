@@ -4,7 +4,8 @@ import logging
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from itertools import permutations
 from typing import TypeVar
 
 from fsl_wfrm.errors import quoted
@@ -35,7 +36,10 @@ def tidy(name: str) -> str:
 def class_key(label: Label) -> str:
     """Equal for the spellings of one class, such as 1 and "1.0", or "cat" and "cat "."""
     name = re.sub("[\uff00-\uffef]+", lambda m: unicodedata.normalize("NFKC", m[0]), str(label))
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", tidy(name))
+    name = tidy(name)
+    if re.fullmatch(r"-?\d\.\d+e\+\d\d", name):  # As NumPy writes every number.
+        name = str(float(name))
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", name)
 
 
 def one_spelling(labels: Sequence[L], known: Iterable[L] = ()) -> list[L]:
@@ -58,17 +62,33 @@ def one_spelling(labels: Sequence[L], known: Iterable[L] = ()) -> list[L]:
 
 
 def joined_labels(labels: Iterable[str]) -> set[str]:
-    """Those that only string other labels together, such as "cat;dog" beside "cat" and "dog"."""
-    # Label Studio writes {"choices": ["cat", "dog"]}.
-    parts = {
-        label: {part.strip() for part in re.split(r"""^{"choices":|[][}'";,|]""", label)} - {""}
-        for label in labels
-    }
-    alone = {name for names in parts.values() if len(names) == 1 for name in names}
-    parts = {
-        label: names if len(names) > 1 else set(label.split()) for label, names in parts.items()
-    }
-    return {label for label, names in parts.items() if len(names) > 1 and names <= alone}
+    """Those that string other labels together, such as "cat;dog" beside "cat" and "dog"."""
+    parts = {label: _parts(label) for label in labels}
+    several = {label for label in parts if len(parts[label]) > 1}
+    if _are_tags(parts.values()):
+        return several
+    alone = {name for label in parts if label not in several for name in parts[label]}
+    return {label for label in several if label.endswith(("']", '"]}')) or {*parts[label]} <= alone}
+
+
+def _parts(label: str) -> list[str]:
+    """Python writes a list as ['cat', 'dog'], and Label Studio as {"choices": ["cat", "dog"]}."""
+    pieces = re.split(r"""^{"choices":|[][}'";,|]""", label)
+    pieces = [piece.strip() for piece in pieces if piece.strip()]
+    return pieces if len(pieces) > 1 or label.startswith(("[", "{")) else label.split()
+
+
+def _are_tags(labels: Collection[list[str]]) -> bool:
+    """Whether a few words are freely combined, as in "clear road" and "clear farm road water".
+
+    Names such as "toy poodle" and "Focus ST" only add to one end of another name.
+    """
+    if len(labels) <= len({word for label in labels for word in label}):
+        return False
+    return any(
+        set(short) < set(long) and short not in (long[: len(short)], long[-len(short) :])
+        for short, long in permutations(filter(None, labels), 2)
+    )
 
 
 def warn_of_unlabelled(source: object, counts: Counter[str]) -> None:

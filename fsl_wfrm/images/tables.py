@@ -4,9 +4,8 @@ import csv
 import io
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import lru_cache
 from itertools import dropwhile, islice
 from typing import NamedTuple
 
@@ -16,12 +15,12 @@ from fsl_wfrm.images.folders import File, composed
 logger = logging.getLogger(__name__)
 
 SEPARATORS = ",;\t|"
+_FORMULA_GUARD = re.compile(r"^'(?='*[-=+@])")
 
 
 class Row(NamedTuple):
     line: int
-    cells: dict[int, str]
-    """Those that are not empty, by column."""
+    cells: dict[int, str]  # Those that are not empty, by column.
     width: int
     source: str
 
@@ -31,8 +30,14 @@ class Row(NamedTuple):
     def headed(self, *names: str) -> list[int]:
         """The columns with the first of `names` that this row has, in any spelling."""
         headings = {column: plain(cell) for column, cell in self.cells.items()}
-        found = ([c for c in headings if headings[c] == name] for name in map(plain, names))
-        return next(filter(None, found), [])
+        name = next((name for name in map(plain, names) if name in headings.values()), None)
+        return [column for column in headings if headings[column] == name]
+
+    def column(self, name: str) -> int:
+        found = [int(name) - 1] if name.isdecimal() else self.headed(name)
+        if len(found) != 1 or found[0] < 0:
+            raise InputError(f'{self.source} has no single column "{name}". Check --columns.')
+        return found[0]
 
     def fault(self, problem: str) -> InputError:
         return InputError(f"Line {self.line} of {self.source} {problem}.")
@@ -45,7 +50,6 @@ class Row(NamedTuple):
         return self.cell(0).startswith("# " if len(self.cells) > 1 else "#")
 
 
-@lru_cache(1000)
 def plain(heading: str) -> str:
     return "".join(filter(str.isalnum, heading.casefold()))
 
@@ -66,27 +70,23 @@ def split_rows(source: str, text: str, separator: str) -> Iterator[Row]:
     line = 1
     try:
         for cells in reader:
-            bare = [
-                re.sub(r"^'(?='*[-=+@])", "", c.strip().strip("\ufeff\u200b\x1a\0")) for c in cells
-            ]
+            bare = [_FORMULA_GUARD.sub("", c.strip().strip("\ufeff\u200b\x1a\0")) for c in cells]
             if any(bare):
                 yield Row(line, {c: cell for c, cell in enumerate(bare) if cell}, len(bare), source)
             line = reader.line_num + 1
     except csv.Error as error:
-        raise Row(line, {}, 0, source).fault(
-            f"cannot be read ({error}). Check its quotes"
-        ) from None
+        raise InputError(f"Line {line} of {source} cannot be read: {error}.") from None
 
 
-def first_rows(rows: Iterator[Row]) -> list[Row]:
-    """Enough rows of several cells to tell what the columns are."""
+def first_rows(rows: Iterable[Row]) -> list[Row]:
+    """Enough rows that reach a second column to tell what the columns are."""
     sample: list[Row] = []
     with suppress(InputError):  # It may only be the wrong separator.
-        sample.extend(islice((r for r in rows if len(r.cells) > 1 and not r.is_comment()), 200))
+        sample.extend(islice((r for r in rows if max(r.cells) > 0 and not r.is_comment()), 200))
     return sample
 
 
-def warn_of_rows(rows: list[Row], why: str = "is left out as a title, comment or repeat") -> None:
+def warn_of_rows(rows: list[Row], why: str = "is left out as a heading or a comment") -> None:
     if rows:
         lines = "".join(f"\n  Line {r.line}: {', '.join(r.cells.values())}" for r in rows)
         logger.warning("Each of these rows of %s %s:%s", rows[0].source, why, lines)
@@ -101,17 +101,15 @@ def read_table(file: File, *columns: str) -> Iterator[tuple[Row, dict[str, str]]
         raise InputError(f"{file.name} has no header row with {quoted(columns)}, once each.")
     header, separator = headers[0]
     keys = header.cells | {header.headed(name)[0]: name for name in columns}
-    left_out = []
-    for row in split_rows(file.name, text, separator):
-        if row.line < header.line or row.is_comment():
-            left_out.append(row)
-        elif row.cells != header.cells:
+    rows = list(split_rows(file.name, text, separator))
+    warn_of_rows([row for row in rows if row.line < header.line or row.is_comment()])
+    for row in rows:
+        if row.line > header.line and not row.is_comment() and row.cells != header.cells:
             row.require_within(header)
             cells = {key: row.cell(column) for column, key in keys.items()}
             if bad := [name for name in columns if len(cells[name].splitlines()) != 1]:
                 raise row.fault(f'has no "{bad[0]}" of one line. Fill it in, or check its quotes')
             yield row, cells
-    warn_of_rows(left_out)
 
 
 def read_names(file: File, pattern: str) -> list[str]:

@@ -129,6 +129,11 @@ FORMS = {
     + rows("1,{c},{i},/data/upload/7/{n}.png"),
     "Label Studio's files": "choice,image\n" + rows("{c},/data/local-files/?d={n}%2Epng"),
     "joined below rows without a header": "0,cat\n1,dog\npath,label\n2,cat\n3,dog\n",
+    "row numbers of joined frames": ",scan,label\n" + rows("{cat},{n},{c}"),
+    "a header that decides": "image_id,age,label,camera\n" + rows("{n},{i},{c},DSC{i}.JPG"),
+    "an address beside the only label": "scan,source,kind\n" + rows("{n},http://a.org/{i}.png,{c}"),
+    "Label Studio beside the originals": "choice,id,image\n"
+    + rows("{c},{i},/data/upload/7/0a1b2c3d-{n}.png"),
     "a joined list": "path,label\n" + rows("{n},{c}") + "path,label\n" + rows("{n}.png,{c} "),
 }
 
@@ -144,11 +149,27 @@ def test_names_with_spaces_between_spaces(folder):
     assert pairs(folder, text) == [("1.png", "cat"), ("my photos/day 0/shot 0.png", "red fox")]
 
 
+def test_a_header_of_two_words_makes_the_rest_one_label(folder):
+    text = "Dr.Who at home.png red fox\n1.png grey wolf\n"
+    truth = [("1.png", "grey wolf"), ("Dr.Who at home.png", "red fox")]
+    assert pairs(folder, "path label\n" + text) == truth
+    with pytest.raises(InputError, match="2 ways"):
+        pairs(folder, text)
+
+
+@pytest.mark.parametrize("header", ["", "id,path,label\n"])
+def test_numbers_never_stand_in_for_files_that_are_elsewhere(header, folder):
+    with pytest.raises(InputError, match=r"ways: .*moved/3\.png: dog"):
+        pairs(folder, header + rows("{i},moved/{n}.png,{c}"))
+
+
 def test_one_hot_columns_may_have_a_class_called_target(folder):
     text = "filename,target,clutter\n" + rows("{n}.png,{cat},{dog}")
     assert [label for _, label in pairs(folder, text)] == ["target", "clutter"] * 2
     with pytest.raises(InputError, match="2 ways"):
         pairs(folder, text + "4.png,1,1\n")
+    with pytest.raises(InputError, match="3 ways"):
+        pairs(folder, "filename,cat,dog,target\n" + rows("{n}.png,{cat},{dog},1"))
     flagged = "path,target,is_valid\n0.png,0,0\n1.png,1,0\n2.png,0,1\n3.png,1,1\n"
     assert [label for _, label in pairs(folder, flagged)] == ["0", "1"] * 2
 
@@ -162,7 +183,7 @@ def test_two_readings_are_shown_and_columns_chooses(folder, cli, tmp_path):
     assert cli("convert", folder / "list.csv", tmp_path / "s.h5", "--columns", "2,3").status == 0
     with Store(tmp_path / "s.h5") as store:
         assert [(c.name, c.size) for c in store.spec.classes] == [("cat", 2), ("dog", 2)]
-    for columns in ("2", "0,1", "2,2", "scan,kind", "2,9", "9,2", 5):
+    for columns in ("2", "0,1", "2,2", "scan,kind", "2,9", "9,2", "2,scan"):
         with pytest.raises(InputError):
             pairs(folder, text, columns=columns)
     with pytest.raises(InputError, match="--columns is for a list"):
@@ -182,7 +203,7 @@ def test_a_group_column_is_neither_path_nor_label(folder):
 @pytest.mark.parametrize(
     ("spellings", "name"),
     [
-        (["1", "1.0", "1.00", "\uff11"], "1"),
+        (["1", "1.0", "1.00", "1.000000000000000000e+00", "\uff11"], "1"),
         (["+ve", "'+ve"], "+ve"),
         (["red fox", "red\u00a0fox", "red\u3000fox", '"red  fox "', "red fox\u200b"], "red fox"),
         (["\uff43\uff41\uff54", "cat"], "cat"),
@@ -227,6 +248,8 @@ def test_unlabelled_rows_are_left_out_and_counted(folder, caplog):
         "path,cat,dog,indoors\n" + rows("{n}.png,{cat},{dog},1"),
         rows("{n}.png,{c}") + "4.png,cat|dog\n5.png,dog|cat\n",
         rows("{n}.png,{c}") + "4.png,cat dog\n5.png,cat dog\n",
+        rows("{n}.png;['{c}', 'indoors']"),
+        "0,clear road\n1,clear farm road\n2,haze road\n3,haze farm road\n4,clear farm\n",
         rows("{n}.png;['{c}']") + "4.png;['cat', 'dog']\n5.png;['cat', 'dog']\n",
         rows("{n}.png;{c}") + '4.png;{"choices": ["cat", "dog"]}\n5.png;{"choices":["dog","cat"]}',
     ],
@@ -236,14 +259,26 @@ def test_a_list_of_several_labels_an_image_is_refused(text, folder):
         pairs(folder, text)
 
 
+def test_names_of_several_words_are_not_taken_for_several_labels(folder):
+    names = [f"Phone {n}{kind}" for n in (12, 13, 14) for kind in ("", " Pro", " Pro Max", " mini")]
+    names += ["poodle", "toy poodle", "gull, herring", "gull, common"]
+    text = "".join(f'{i}.png,"{name}"\n' for i, name in enumerate(names))
+    assert {label for _, label in pairs(folder, text)} == set(names)
+
+
 def test_one_image_with_two_labels_is_named(folder, caplog):
     assert pairs(folder, rows("{n}.png,{c}") + "0.png,dog") == sorted([*TRUTH, ("0.png", "dog")])
     assert '0.png: "cat", "dog"' in caplog.text
 
 
 @pytest.mark.parametrize(
-    "text", ["path,label,note\n" + rows("{n},,{c}"), ",scan\n" + rows("{i},{n}")]
+    "text",
+    [
+        "path,label,note\n" + rows("{n},,{c}"),
+        ",scan\n" + rows("{i},{n}"),
+        "image,mask\n" + rows("{n}.png,{i}.png"),
+    ],
 )
 def test_no_other_column_stands_in_for_missing_labels(text, folder):
-    with pytest.raises(InputError, match=r"no labelled images|2 ways"):
+    with pytest.raises(InputError, match=r"no labelled images|2 ways|no column of labels"):
         pairs(folder, text)

@@ -243,8 +243,9 @@ def test_kaggles_layout_with_numbers_for_ids_and_labels(tmp_path):
 
 
 def test_repeated_rows_count_once(tmp_path, caplog):
-    assert listed(tmp_path, "a.png,x\nb.png,y\n./a.png,x\n") == [("a.png", "x"), ("b.png", "y")]
-    assert "repeat:\n  Line 3: ./a.png, x" in caplog.text
+    (tmp_path / "list.csv").write_text("a.png,x\nb.png,y\n./a.png,x\nb.png,y \n")
+    assert read_labelled(tmp_path / "list.csv").labels == ["x", "y"]
+    assert "Leaving out 2 repeated row(s)" in caplog.text
 
 
 def test_whatever_a_list_holds_no_row_is_dropped_without_a_message(tmp_path, caplog):
