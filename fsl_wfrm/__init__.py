@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fsl_wfrm.dg.evaluate import evaluate_dg
     from fsl_wfrm.fewshot.evaluation.evaluate import evaluate
     from fsl_wfrm.fewshot.fitting.classifier import FewShotClassifier
+    from fsl_wfrm.fewshot.labelling.project import LabelProject
     from fsl_wfrm.fewshot.metatraining.metatrain import metatrain
     from fsl_wfrm.model.onnxmodel import OnnxModel
     from fsl_wfrm.model.stored import DGModel
@@ -26,6 +27,7 @@ __all__ = [
     "DivergenceError",
     "FewShotClassifier",
     "InputError",
+    "LabelProject",
     "OnnxModel",
     "evaluate",
     "evaluate_dg",
@@ -38,6 +40,7 @@ _LAZY = {
     "DGModel": "fsl_wfrm.model.stored",
     "FGSM": "fsl_wfrm.risk",
     "FewShotClassifier": "fsl_wfrm.fewshot.fitting.classifier",
+    "LabelProject": "fsl_wfrm.fewshot.labelling.project",
     "OnnxModel": "fsl_wfrm.model.onnxmodel",
     "PGD": "fsl_wfrm.risk",
     "WFRM": "fsl_wfrm.risk",
