@@ -12,11 +12,11 @@ from statistics import median
 
 import torch
 
-from fsl_wfrm import FewShotClassifier
 from fsl_wfrm.backbones import load_backbone, make_encoder
 from fsl_wfrm.fewshot.finetune import fine_tune
-from fsl_wfrm.fewshot.fitting.fitter import FitSettings, Fitter
-from fsl_wfrm.fewshot.fitting.support import SupportSet
+from fsl_wfrm.fewshot.fitting.fitter import Fitter
+from fsl_wfrm.fewshot.fitting.flags import FitSettings
+from fsl_wfrm.fewshot.frozen import FrozenPass
 from fsl_wfrm.fewshot.methods.method import METHODS
 from fsl_wfrm.report.tables import markdown
 
@@ -36,9 +36,16 @@ def episode(options: argparse.Namespace, clock: Clock) -> list[list[str]]:
     support, queries = noise(WAY * (SHOT + QUERY), size).tensor_split([WAY * SHOT])
 
     def seconds(name: str) -> float:
-        start = clock()
-        fitted = fine_tune(encoder, METHODS[name], support, torch.arange(WAY).repeat(SHOT))
-        fitted.logits(fitted.features(encoder, queries))
+        start, method, labels = clock(), METHODS[name], torch.arange(WAY).repeat(SHOT)
+        if method.adapter is None:
+            frozen = FrozenPass(encoder, with_taps=name == "instant")
+            fitted, features = frozen.fit(
+                method, frozen.encode(support), labels, frozen.encode(queries)
+            )
+        else:
+            fitted = fine_tune(encoder, method, support, labels)
+            features = fitted.features(encoder, queries)
+        fitted.logits(features)
         return clock() - start
 
     rounds = [{name: seconds(name) for name in ("protonet", "instant")} for _ in range(5)]
@@ -49,23 +56,23 @@ def episode(options: argparse.Namespace, clock: Clock) -> list[list[str]]:
 
 
 def large(options: argparse.Namespace, clock: Clock) -> list[list[str]]:
-    """All that `fit` does between decoding and saving, its review included."""
-    count, way = options.images, options.classes
-    rows, names = torch.arange(count), tuple(map(str, range(count)))
-    pixels = noise(count, options.image_size)
-    support = SupportSet(tuple(range(way)), names, pixels, rows * way // count, rows)
-    flags = {"backbone": options.backbone, "image_size": options.image_size, "device": "cpu"}
-    given = FewShotClassifier("instant", max_memory=options.max_memory, **flags).get_params()
-    settings = FitSettings(**{k: v for k, v in given.items() if k in FitSettings.__match_args__})
+    """All that `fit` does between finding the files and saving, its groups and review included."""
+    count, way, size = options.images, options.classes, options.image_size
+    flags = {"backbone": options.backbone, "image_size": size, "max_memory": options.max_memory}
+    fitter, marks = Fitter(FitSettings(**flags, device="cpu")), []
+    images, labels = list(noise(count, size).numpy()), [row % way for row in range(count)]
 
-    start, marks = clock(), []
-    Fitter(support, settings, lambda _: marks.append(clock())).fit()
-    whole, encoding = clock() - start, marks[-1] - start
+    start = clock()
+    support = fitter.read(images, labels)
+    del images
+    read, fitter.progress = clock(), lambda _: marks.append(clock())
+    fitter.finish(fitter.start(support))
+    whole, encoding = clock() - start, marks[-1] - read
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak *= 1 if sys.platform == "darwin" else 1024
-    times = f"{encoding:.1f}", f"{whole:.1f}", f"{whole / encoding:.2f}"
+    times = f"{read - start:.1f}", f"{encoding:.1f}", f"{whole:.1f}", f"{whole / encoding:.2f}"
     return [
-        ["Images", "Classes", "Seconds encoding", "Seconds in all", "Ratio", "Peak GB"],
+        ["Images", "Classes", "Seconds grouping", "Encoding", "In all", "Ratio", "Peak GB"],
         [f"{count:,}", str(way), *times, f"{peak / 1e9:.2f}"],
     ]
 

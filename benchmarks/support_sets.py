@@ -63,6 +63,22 @@ def load(name: str, data: Path, frozen: FrozenPass, cache: Path) -> ImageSet:
     return ImageSet(**torch.load(path))
 
 
+def draw(images: ImageSet, objects: int, seed: int, way: int | None) -> tuple[Tensor, Tensor]:
+    """The rows of so many objects in each class, and those of the same classes' other objects.
+
+    A class keeps at least one object back.
+    """
+    random, labels, groups = np.random.default_rng(seed), images.labels, images.groups
+    classes = torch.from_numpy(random.permutation(labels.unique())[:way])
+    chosen: list[int] = []
+    for label in classes:
+        own = random.permutation(groups[labels == label].unique()).tolist()
+        own.sort(key=lambda group: group not in chosen)  # An object may be in several classes.
+        chosen += own[: min(objects, len(own) - 1)]
+    is_chosen, in_classes = torch.isin(groups, torch.tensor(chosen)), torch.isin(labels, classes)
+    return (in_classes & is_chosen).nonzero()[:, 0], (in_classes & ~is_chosen).nonzero()[:, 0]
+
+
 def altered(image: Image.Image, random: np.random.Generator) -> Image.Image:
     """As an augmenting exporter writes it: mirrored, turned, cropped, lit, noisy and compressed."""
     if random.random() < 0.5:

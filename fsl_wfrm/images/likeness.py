@@ -19,6 +19,7 @@ _WINDOW = 8192
 _BLOCK = 64
 _MOST_ASKED_OF_A_CLASS = 0.93
 _BITS = 128
+_RIVALS = 1000
 _REACH = 26
 """The most bits in which the hash of a near-copy may differ."""
 
@@ -117,16 +118,15 @@ def _components(count: int, one: Rows, other: Rows) -> Rows:
 def short_hashes(thumbnails: Sequence[Pixels], groups: Rows) -> list[tuple[str, int]]:
     """Each image's 128-bit hash, and in how many bits a near-copy's may differ from it.
 
-    That reach stays well short of the nearest other object, so that new objects are not taken for
-    copies where all images look alike.
+    That reach stays well short of the nearest other object, in any pose, so that new objects are not
+    taken for copies where all images look alike.
     """
-    signs = _signs(Details(thumbnails).outlines)
-    step = max(1, len(signs) // _WINDOW)
-    reaches = []
+    details, reaches = Details(thumbnails), []
+    signs, step = _signs(details.outlines), 1 + len(groups) // _RIVALS
     for start in range(0, len(signs), _BLOCK):
-        part = slice(start, start + _BLOCK)
-        distances = (_BITS - signs[part] @ signs[::step].T) / 2
-        distances[groups[part, None] == groups[::step]] = _BITS
+        rows = np.arange(start, min(start + _BLOCK, len(signs)))
+        distances = (_BITS - (_signs(details.posed(rows)) @ signs[::step].T).max(axis=1)) / 2
+        distances[groups[rows, None] == groups[::step]] = _BITS
         reaches += np.minimum(distances.min(axis=1) * 0.4, _REACH).astype(int).tolist()
     hashes = [np.packbits(row > 0).tobytes().hex() for row in signs]
     return list(zip(hashes, reaches, strict=True))
@@ -150,7 +150,7 @@ class Hashes:
 
 def _signs(outlines: Floats) -> Floats:
     """On which side of each of some fixed planes they lie. Model files depend on the planes."""
-    return np.where(outlines @ _planes(outlines.shape[1]) > 0, np.float32(1), np.float32(-1))
+    return np.where(outlines @ _planes(outlines.shape[-1]) > 0, np.float32(1), np.float32(-1))
 
 
 @cache

@@ -31,17 +31,20 @@ def images(toy_images, tmp_path):
 def test_fit_describes_the_support_set(cli, fit, images, model):
     lines = [" ".join(line.split()) for line in fit(images).out.splitlines()]
     assert lines[:4] == ["Class Images", "cat 3", "dog 4", "élan 1"]
-    assert "frozen model: 100.0% (7 of 7 images; 95% interval 65% to 100%)" in lines[5]
-    assert "leaves out 1 image" in lines[6]
-    assert "accuracy of instant, the model that is saved" in lines[7]
-    assert lines[8].startswith("Method: instant, because")
+    assert lines[5].startswith("The 8 images form 8 group(s)")
+    assert lines[6].startswith("Method: instant, because")
+    assert lines[7] == "Held-out accuracy: 100.0% (7 images; 95% interval 65% to 100%)"
+    assert "leaves out 1 " in lines[8]
 
     shutil.copy(images / "cat/00.png", images / "dog/again.png")
+    assert "Held-out accuracy: unknown. --validate" in fit(images, "--method", "wfrm").out
+    assert fit(images, "--method", "wfrm", "--format", "json").json()["held_out"] is None
     report = fit(images, "--method", "wfrm", "--validate", "--embed-backbone").out
     assert f'{images}/cat/00.png ("cat"), {images}/dog/again.png ("dog")' in report
-    assert "Held-out accuracy of wfrm: 87.5% (7 of 8" in report
+    assert "Held-out accuracy: 92.9% (8 images in 7 groups;" in report  # Six right, and a half.
     description = cli("info", model).out
     assert "(embedded)" in description
+    assert "92.9% (8 images in 7 groups;" in description
     assert "dog (5 images)" in description
 
 
@@ -97,7 +100,7 @@ def test_names_stay_text(cli, fit, model, tmp_path, monkeypatch):
 def test_unreadable_images_are_named_before_any_training(fit, images, model):
     (images / "cat/bad.jpg").write_text("oops")
     (images / "dog/gone.png").symlink_to("nowhere")
-    fit(images, "--backbone", "never-loaded").assert_refused("cat/bad.jpg", "dog/gone.png")
+    fit(images).assert_refused("cat/bad.jpg", "dog/gone.png")
     assert not model.exists()
     result = fit(images, "--skip-unreadable")
     assert (result.status, model.exists()) == (0, True)
@@ -134,9 +137,11 @@ def test_mistakes(cli, fit, images, toy_model, tmp_path):
     (tmp_path / "empty").mkdir()
     fit(images / "cat").assert_refused("no class folders")
     fit(images, "--method", "svm").assert_refused("auto, protonet")
+    fit(images, "--groups", "files").assert_refused("auto, folders, none")
+    fit(images, "--time-limit", -1).assert_refused("--time-limit")
     fit(images, "--out", images).assert_refused("is a folder")
     fit(images, "--out", photo / "m").assert_refused("Cannot write")
-    fit(images, "--out", photo).assert_refused("also an input")
+    fit(images, "--out", photo).assert_refused("is not a model")
     cli("export", toy_model, toy_model).assert_refused("also an input")
     cli("predict", toy_model, "--html", photo, images).assert_refused("ending in .html")
     cli("predict", toy_model, tmp_path / "empty").assert_refused("no images")
@@ -153,7 +158,7 @@ def test_files_of_other_kinds_are_never_written_over(
     for original in (toy_store, tiny_backbone):
         copy = tmp_path / original.name
         shutil.copy(original, copy)
-        fit(images, "--out", copy).assert_refused("is not an fsl-wfrm model")
+        fit(images, "--out", copy).assert_refused("is not a model that fsl-wfrm wrote")
         cli("export", toy_model, copy).assert_refused("is not an ONNX model")
         assert copy.read_bytes() == original.read_bytes()
     os.mkfifo(tmp_path / "pipe")

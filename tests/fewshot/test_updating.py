@@ -1,5 +1,7 @@
 import os
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -7,7 +9,9 @@ import torch
 from PIL import Image
 
 from fsl_wfrm import FewShotClassifier, InputError
+from fsl_wfrm.cli import main
 from fsl_wfrm.fewshot.finetune import Tuner
+from fsl_wfrm.fewshot.fitting.fitter import Fitter
 from fsl_wfrm.model.file import ModelFile
 from tests.helpers import DATA, picture, write_classes
 
@@ -91,12 +95,15 @@ def test_partial_fits_equal_one_fit(tiny, tmp_path):
     assert np.array_equal(loaded.predict_proba(QUERIES), expected)
 
 
-def test_images_are_in_the_file_only_if_asked_for(tiny, toy_images, tmp_path):
+def test_images_are_in_the_file_only_if_asked_for(tiny, toy_images, tmp_path, caplog):
     row = np.array(Image.open(toy_images / "cat/00.png"))[5].tobytes()
     for keep_images in (False, True):
         for call in ("fit", "partial_fit"):
             classifier = tiny(method="instant", keep_images=keep_images)
+            caplog.clear()
             getattr(classifier, call)(toy_images).save(tmp_path / "m")
+            is_told = "without the images" in caplog.text
+            assert is_told == (call == "partial_fit" and not keep_images)
             assert (row in (tmp_path / "m").read_bytes()) == keep_images
 
 
@@ -105,7 +112,7 @@ def test_what_cannot_be_updated_says_why(cli, fit, toy_model, toy_images, tmp_pa
         return cli("fit", images, "--update", model, "--out", tmp_path / "new", *flags)
 
     update(toy_model).assert_refused("--keep-images")
-    with pytest.raises(InputError, match="keep_images"):
+    with pytest.raises(InputError, match="--keep-images"):
         FewShotClassifier.load(toy_model).partial_fit(toy_images)
     update(DATA / "v2/run/models/b/erm+wfrm/seed0.safetensors").assert_refused("Run `dg` again")
     model = fit(toy_images, tmp_path / "m", "--keep-images", "--method", "protonet")
@@ -149,6 +156,7 @@ def test_an_update_keeps_a_stored_share_to_reject(cli, tiny, toy_images, tmp_pat
     assert cli("fit", more, "--update", path, "--out", path, "--method", "protonet").status == 0
     loaded = FewShotClassifier.load(path)
     assert (loaded.reject, None in loaded.predict(QUERIES)) == (0.99, True)
+    assert cli("predict", path, more, "--format", "json").json()[0]["label"] is None
 
 
 def test_a_loaded_instant_model_can_be_fitted_on_one_image_a_class(tiny, toy_images, tmp_path):
@@ -159,7 +167,7 @@ def test_a_loaded_instant_model_can_be_fitted_on_one_image_a_class(tiny, toy_ima
 
 def test_the_subfolders_of_one_known_class_are_not_new_classes(cli, fit, toy_images, tmp_path):
     model = fit(toy_images, tmp_path / "m", "--keep-images", "--method", "protonet")
-    more = write_classes(tmp_path / "more/cat", {"day": 2, "night": 1}).parent
+    more = write_classes(tmp_path / "more/cat", {"day": 2, "night": 1}, noise=300).parent
     assert cli("score", model, more, "--format", "json").json()["classes"][0]["images"] == 3
     classifier = FewShotClassifier.load(model).partial_fit(more)
     assert classifier.classes_.tolist() == ["cat", "dog", "élan"]
@@ -168,3 +176,62 @@ def test_the_subfolders_of_one_known_class_are_not_new_classes(cli, fit, toy_ima
 
     wrapped = write_classes(tmp_path / "wrapped/cat", {"dog": 1, "Cat": 1}, noise=9).parent
     assert 'New class(es): "Cat".' in cli("fit", wrapped, "--update", model, "--out", model).err
+
+
+def test_two_updates_of_one_model_take_turns(fit, toy_images, tmp_path, monkeypatch):
+    model, finish = fit(toy_images, tmp_path / "m", "--keep-images"), Fitter.finish
+    monkeypatch.setattr(Fitter, "finish", lambda *given: time.sleep(0.5) or finish(*given))
+
+    def update(label):
+        (folder := tmp_path / f"more{label}/class{label}").mkdir(parents=True)
+        picture(label, 0).save(folder / "0.png")
+        with pytest.raises(SystemExit) as stop:
+            main(["fit", str(folder.parent), "--update", str(model), "--out", str(model)])
+        return stop.value.code or 0
+
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(update, [7, 8])) == [0, 0]
+    assert {"class7", "class8"} < set(ModelFile.read(model).description["classes"])
+
+
+def test_a_forgotten_update_does_not_destroy_kept_images(cli, fit, tiny, toy_images, tmp_path):
+    model = fit(toy_images, tmp_path / "m", "--keep-images")
+    before, more = model.read_bytes(), write_classes(tmp_path / "more", {"fox": 2, "owl": 2})
+    flags = ["--out", model, "--backbone", tiny().backbone, "--image-size", 32]
+    cli("fit", more, *flags).assert_refused("8 labelled image(s)", "--update", "--overwrite")
+    with pytest.raises(InputError, match="overwrite"):
+        tiny(method="instant").fit(more).save(model)
+    assert model.read_bytes() == before
+    fit(toy_images, model, "--keep-images", "--method", "protonet")  # It has them all.
+    fit(more, model, "--overwrite")
+    assert ModelFile.read(model).description["classes"] == ["fox", "owl"]
+
+
+def test_an_update_keeps_a_model_calibrated_and_asks_before_replacing_that(
+    cli, fit, toy_images, tmp_path
+):
+    model = fit(toy_images, tmp_path / "m", "--keep-images")
+    more = write_classes(tmp_path / "more", {"fox": 2})
+    update = "fit", more, "--update", model, "--out", model
+    assert cli(*update, "--method", "wfrm", "--steps", 1).status == 0
+    assert cli("predict", model, more, "--reject", 0.05).status == 0
+
+    camera = write_classes(
+        tmp_path / "camera", dict.fromkeys(["cat", "dog", "fox", "élan"], 5), noise=300
+    )
+    assert cli("score", model, camera, "--calibrate-into", model, "--groups", "none").status == 0
+    before = model.read_bytes()
+    cli(*update).assert_refused("calibrated on 20 other images", "--recalibrate")
+    with pytest.raises(InputError, match="recalibrate"):
+        FewShotClassifier.load(model).partial_fit(more)
+    assert model.read_bytes() == before
+    assert cli(*update, "--recalibrate").status == 0
+    assert cli(*update).status == 0
+
+
+def test_an_update_remembers_the_groups_that_were_given(tiny, tmp_path):
+    images = [picture(index, 0) for index in range(10)]
+    classifier = tiny(method="instant", keep_images=True)
+    classifier.fit(images[:8], list("ab") * 4, groups=[1, 1, 2, 2, 3, 3, 4, 4]).save(tmp_path / "m")
+    loaded = FewShotClassifier.load(tmp_path / "m")
+    assert loaded.partial_fit(images[8:], ["a", "b"], groups=[4, 5]).held_out_["groups"] == 5

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from sklearn.datasets import load_digits
+from sklearn.linear_model import Ridge
 
 from fsl_wfrm import DGModel, FewShotClassifier, InputError
-from fsl_wfrm.model.calibration import Calibration, HeldOut, fit_temperature, left_out_nearness
-from fsl_wfrm.model.file import ModelFile
+from fsl_wfrm.images.probes import probes
+from fsl_wfrm.model.calibration import Calibration, HeldOut, Outline, fit_temperature
 from tests.helpers import DATA, DEVICES, picture, write_classes
 
 CLASSES = ["cat", "dog", "élan"]
@@ -25,37 +27,72 @@ def test_the_temperature_that_drew_the_labels_is_found():
     logits = 5 * torch.randn(20_000, 4, generator=generator, dtype=torch.float64)
     logits[::7, 0] = -torch.inf
     labels = (logits / 2.5).softmax(dim=1).multinomial(1, generator=generator)[:, 0]
-    assert fit_temperature(logits, labels) == pytest.approx(2.5, rel=0.03)
+    assert fit_temperature(logits, labels, torch.ones(20_000).double()) == pytest.approx(
+        2.5, rel=0.03
+    )
 
 
 def test_a_few_right_answers_do_not_make_it_certain():
     logits = torch.eye(2, dtype=torch.float64).repeat(3, 1)
-    temperature = fit_temperature(logits, logits.argmax(dim=1))
+    temperature = fit_temperature(logits, logits.argmax(dim=1), torch.ones(6).double())
     assert 0.9 < (logits / temperature).softmax(dim=1).max() < 0.99
 
 
-def test_left_out_nearness_is_that_of_means_made_without_the_image_and_its_copies():
-    identities = torch.tensor([0, 1, 1, 2, 3, 4, 5, 6])
-    labels = torch.tensor([0, 0, 0, 1, 1, 2, 2, 2])
-    unit = F.normalize(1 + torch.randn(7, 5, generator=torch.Generator().manual_seed(0)))[
-        identities
-    ]
-    for row, found in enumerate(left_out_nearness(3 * unit, labels, identities)):
-        others = identities != identities[row]
-        means = torch.stack([unit[others & (labels == label)].mean(dim=0) for label in range(3)])
-        torch.testing.assert_close(found.float(), F.cosine_similarity(means, unit[row]).max())
-
-
-@pytest.mark.parametrize("share", [0.01, 0.05, 0.3])
-def test_known_images_are_rejected_at_the_rate_that_was_asked_for(share):
+def test_an_outline_holds_out_as_if_it_had_never_seen_the_group():
     generator = torch.Generator().manual_seed(0)
-    logits, features = torch.randn(2, 8000, 3, generator=generator)
-    near = F.normalize(features).amax(dim=1)
-    held_out = HeldOut(logits[:4000], near[:4000], logits[:4000].argmax(dim=1))
-    familiarity = Calibration.fit(held_out, torch.eye(3)).familiarity(
-        logits[4000:], features[4000:]
-    )
-    assert (familiarity < share).numpy().mean() == pytest.approx(share, abs=0.005 + share / 10)
+    groups = torch.tensor([0, 1, 1, 2, 1, 4, 5, 6, 6, 7])  # One spans two classes.
+    labels = torch.tensor([0, 0, 0, 1, 1, 1, 2, 2, 2, 2])
+    features, made_up = (1 + torch.randn(14, 5, generator=generator)).split([10, 4])
+    nearness, contrast = Outline(3 * features, made_up, [5], labels).held_out(groups)
+
+    both = F.normalize(torch.cat([features, made_up]))
+    scaled, is_own = both / both.var(dim=0).sum().sqrt(), np.arange(14) < 10
+    for row, group in enumerate(groups):
+        others = groups != group
+        means = torch.stack([both[:10][others & (labels == label)].mean(0) for label in range(3)])
+        torch.testing.assert_close(nearness[row], F.cosine_similarity(means, both[row]).max())
+        seen = [*others.tolist(), *[True] * 4]
+        ridge = Ridge(alpha=0.3).fit(scaled[seen], is_own[seen])
+        assert contrast[row] == pytest.approx(ridge.predict(scaled[[row]])[0], abs=1e-4)
+
+
+@pytest.mark.parametrize(("images", "slack"), [(10, 0.5), (400, 0.2)])
+@pytest.mark.parametrize("share", [0.05, 0.3])
+def test_known_images_are_rejected_at_the_rate_that_was_asked_for(share, images, slack):
+    generator, rates = torch.Generator().manual_seed(0), []
+    centres, made_up = (2 + torch.randn(18, 40, generator=generator)).split([2, 16])
+    labels, groups = torch.arange(images + 500) % 2, torch.arange(images)
+    for _ in range(1000 // images):
+        features = centres[labels] + torch.randn(len(labels), 40, generator=generator)
+        logits = torch.randn(len(labels), 2, generator=generator)
+        outline = Outline(features[:images], made_up, [40], labels[:images])
+        held_out = HeldOut(logits[:images], *outline.held_out(groups), labels[:images], groups)
+        calibration = Calibration.fit(held_out, outline)
+        familiarity = calibration.familiarity(logits[images:], features[images:])
+        rates.append((familiarity < share).float().mean())
+    assert np.mean(rates) == pytest.approx(share, rel=slack)
+
+
+@pytest.mark.weights
+def test_a_model_of_two_shots_keeps_its_flowers_and_turns_away_digits(flowers, tiny):
+    paths = [path for own in flowers.values() for path in own[:2]]
+    others = [path for own in flowers.values() for path in own[2:8]]
+    classifier = tiny(method="auto", backbone="dinov2-small", image_size=70, reject=0.05)
+    classifier.fit(paths, [path.parent.name for path in paths])
+    assert classifier.predict(others).tolist().count(None) <= 3
+    assert classifier.predict(load_digits().images[:10] / 16).tolist() == [None] * 10
+
+
+def test_a_support_set_that_cannot_tell_says_so(cli, tiny, tmp_path):
+    """Its own images are as varied as any foreign ones."""
+    images = probes(32)[[0, 3, 5, 7, 8, 10, 12, 15]]
+    tiny(method="instant").fit(images, [0, 1] * 4).save(tmp_path / "varied")
+    tiny(method="instant").fit(*sample(range(8), noise=30)).save(tmp_path / "tight")
+    picture(0, 0).save(new := tmp_path / "new.png")
+    for name, is_weak in (("varied", True), ("tight", False)):
+        assert ("may let" in cli("predict", tmp_path / name, new, "--reject", 0.05).err) == is_weak
+        assert ("may let" in cli("info", tmp_path / name).out) == is_weak
+    assert "may let" not in cli("predict", tmp_path / "varied", new).err
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -86,7 +123,7 @@ def test_identical_and_lone_images_give_finite_answers(tiny):
     images, labels = sample(range(2), range(2))
     for support in ((same, [0, 0, 1, 1]), ([*images, *images, picture(2, 0)], [*labels * 2, 2])):
         assert np.isfinite(tiny(method="instant").fit(*support).predict_proba(images)).all()
-    with pytest.raises(InputError, match="two different images"):
+    with pytest.raises(InputError, match="two different objects"):
         tiny(calibrate=True).fit(images[1:3], [0, 1])
 
 
@@ -124,7 +161,6 @@ def test_a_released_model_of_dg_is_calibrated_afterwards(cli, tmp_path):
     images = write_classes(tmp_path / "images", {"ant": 12, "élan": 12})
     before = cli("score", old, images, "--calibrate-into", new, "--format", "json").json()
     assert cli("score", new, images, "--format", "json").json()["confusion"] == before["confusion"]
-    assert ModelFile.read(new).format_version == 5
 
     loaded, truth = DGModel.load(new, reject=0.25), np.repeat([0, 1], 12)
     losses = [
@@ -140,5 +176,5 @@ def test_a_released_model_of_dg_is_calibrated_afterwards(cli, tmp_path):
 def test_the_support_set_cannot_calibrate_its_own_model(cli, toy_model, toy_images, tmp_path):
     model = shutil.copy(toy_model, tmp_path)
     result = cli("score", model, toy_images, "--calibrate-into", model)
-    assert (result.status, "outside the support set" in result.err) == (2, True)
+    assert (result.status, "learned from all 8" in result.err) == (2, True)
     assert (tmp_path / toy_model.name).read_bytes() == toy_model.read_bytes()

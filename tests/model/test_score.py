@@ -4,12 +4,13 @@ import shutil
 
 import numpy as np
 import pytest
+from PIL import Image
 from sklearn import metrics
 
 from fsl_wfrm import DGModel, FewShotClassifier, InputError
 from fsl_wfrm.model.scorecard import calibration_error, reliability
 from tests.cli.test_fit import Page
-from tests.helpers import DATA, picture, write_classes
+from tests.helpers import DATA, picture, write_classes, write_scenes
 
 NAMES = ["cat", "dog", "élan"]
 DG_MODEL = DATA / "v2/run/models/b/erm+wfrm/seed0.safetensors"
@@ -65,14 +66,32 @@ def test_an_unreadable_image_shifts_no_label(cli, toy_model, noisy, tmp_path):
     assert skipped.out == cli("score", toy_model, noisy).out
 
 
-def test_support_images_are_recognised_under_any_name(cli, toy_model, toy_images, noisy, tmp_path):
-    assert "support set" not in cli("score", toy_model, noisy).err
-    images = shutil.copytree(noisy, tmp_path / "images")
-    shutil.copy(toy_images / "dog/02.png", images / "dog/renamed.png")
-    result = cli("score", toy_model, images, "--format", "json")
-    assert "1 of the 46 images were in the support set" in result.err
-    assert "renamed.png" in result.err
-    assert result.json()["in_support_set"] == 1
+def test_support_images_and_their_near_copies_are_left_out(cli, tiny, tmp_path):
+    support = write_scenes(tmp_path / "support", objects=3)
+    tiny(method="instant").fit(support).save(model := tmp_path / "m")
+    images = write_scenes(tmp_path / "test", objects=4, first=10)
+    clean = cli("score", model, images, "--format", "json")
+    assert "Left out" not in clean.err
+
+    shutil.copy(support / "a/0_0.png", images / "a/renamed.png")
+    mirrored = Image.open(support / "b/1_0.png").transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    mirrored.resize((90, 90)).save(images / "b/again.jpg", quality=70)
+    result = cli("score", model, images, "--format", "json")
+    assert result.json() == clean.json() | {"in_support_set": 1, "near_copies": 1}
+    assert all(name in result.err for name in ("renamed.png", "again.jpg"))
+    assert cli("score", model, images, "--groups", "none", "--format", "json").json()["images"] == 9
+    cli("score", model, support).assert_refused("learned from all 6")
+
+
+def test_copies_do_not_narrow_the_interval(cli, tiny, tmp_path):
+    tiny(method="instant").fit(write_scenes(tmp_path / "support", objects=3)).save(tmp_path / "m")
+    images = write_scenes(tmp_path / "test", objects=4, copies=5, first=10)
+    grouped, alone = (
+        cli("score", tmp_path / "m", images, "--groups", groups, "--format", "json").json()
+        for groups in ("auto", "none")
+    )
+    assert (grouped["images"], grouped["groups"], alone["groups"]) == (40, 8, 40)
+    assert np.ptp(grouped["accuracy_interval"]) > 1.7 * np.ptp(alone["accuracy_interval"])
 
 
 def test_the_page_has_the_matrix_the_diagram_and_each_mistake(cli, tiny, tmp_path):

@@ -1,43 +1,64 @@
-"""The benchmarks of docs/trust.md, on patterns whose right answers are plain."""
+"""The benchmarks of `fit`'s figures, on a few real images and a tiny backbone."""
 
 import pytest
+import torch
 
-from benchmarks import explain, trust
+from benchmarks import auto, explain, support_sets, trust
 from fsl_wfrm.episodes.convert import convert
-from tests.helpers import write_classes
+from tests.helpers import shared, write_classes
 
 
-@pytest.fixture(scope="module")
-def stores(tmp_path_factory):
-    folder, sizes = tmp_path_factory.mktemp("sets"), dict.fromkeys("abcdefgh", 20)
-    return [
-        str(convert(write_classes(folder / name, sizes, noise=noise), folder / f"{name}.h5"))
-        for name, noise in (("clean", 10), ("noisy", 300))
-    ]
+def rows_of(text):
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()[2:]]
 
 
-def tables(text):
-    cells = [
-        [[c.strip() for c in line.split("|")[1:-1]] for line in t.splitlines()]
-        for t in text.split("\n\n")
-    ]
-    return [table[2:] for table in cells]
+@pytest.fixture
+def flags(tmp_path, monkeypatch):
+    monkeypatch.setitem(
+        support_sets.SOURCES, "omniglot", (*support_sets.SOURCES["omniglot"][:2], 2, 14)
+    )
+    monkeypatch.setitem(support_sets.SOURCES, "flowers", ("flowers", "flowers", 2, 14))
+    data = shared("data/flowers.zip").parent
+    return [str(data), "--out", str(tmp_path), "--image-size", "48", "--draws", "1"]
 
 
-def test_trust(stores, tiny_backbone, tmp_path, capsys):
-    flags = ["--backbone", str(tiny_backbone), "--image-size", "32", "--episodes", "3"]
-    trust.main([*stores, "--out", str(tmp_path), *flags])
-    errors, rejections, gains = tables(capsys.readouterr().out)
-    assert [row[:2] for row in errors] == [[s, n] for s in ("clean", "noisy") for n in ("5", "10")]
-    assert float(errors[1][4]) < 0.02
-    kept, unseen, auroc = map(float, rejections[1][2:5])
-    assert (kept > 85, unseen, auroc) == (True, 100, 100)
-    assert gains[0][:3] == ["clean", "100.0", "100.0"]
+def test_a_draw_keeps_objects_whole_across_classes():
+    labels, groups = torch.arange(20) % 2, torch.arange(20) // 4
+    images = support_sets.ImageSet([], None, labels, groups, None, [])
+    for seed in range(5):
+        rows, rest = support_sets.draw(images, 3, seed, way=None)
+        assert (len(rows), len(rest), len(groups[rows].unique())) == (12, 8, 3)
 
 
-def test_explain(stores, tiny_backbone, capsys):
-    explain.main([stores[0], "--backbones", str(tiny_backbone), "--image-size", "64"])
-    (((_, images, *drops),),) = tables(capsys.readouterr().out)
+def test_copies_flatter_only_an_estimate_without_groups(flags, tiny_backbone, capsys):
+    trust.main(["copies", *flags, "--backbones", str(tiny_backbone), "--sets", "flowers+copies"])
+    flattered, _, printed, *_ = map(float, rows_of(capsys.readouterr().out)[0][2:])
+    assert flattered > printed
+
+
+def test_characters_and_flowers_reject_each_other(flags, tiny_backbone, capsys):
+    trust.main(
+        ["reject", *flags, "--backbones", str(tiny_backbone), "--sets", "omniglot", "flowers"]
+    )
+    _, labels, known, foreign, *_ = rows_of(capsys.readouterr().out)[-1]
+    assert (labels, float(known) + 25 < float(foreign)) == ("All", True)
+
+
+def test_auto_resumes(flags, tiny_backbone, capsys, monkeypatch):
+    flags += ["--backbone", str(tiny_backbone), "--sets", "flowers", "--shot", "2"]
+    auto.main(flags)
+    ((_, instant, chosen, _, kept),) = rows_of(table := capsys.readouterr().out)
+    assert (chosen, kept) == (instant, "0 of 1")  # Four groups cannot show a gain.
+    monkeypatch.delattr(auto, "trial")
+    auto.main(flags)
+    assert capsys.readouterr().out == table
+
+
+def test_explain(tiny_backbone, tmp_path, capsys):
+    images = write_classes(tmp_path / "clean", dict.fromkeys("abcdefgh", 20), noise=10)
+    store = convert(images, tmp_path / "clean.h5")
+    explain.main([str(store), "--backbones", str(tiny_backbone), "--image-size", "64"])
+    ((_, images, *drops),) = rows_of(capsys.readouterr().out)
     own, random, _ = (float(cell.split()[0]) for cell in drops)
     assert images == "20"
     assert own > random
