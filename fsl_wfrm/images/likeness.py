@@ -118,8 +118,8 @@ def _components(count: int, one: Rows, other: Rows) -> Rows:
 def short_hashes(thumbnails: Sequence[Pixels], groups: Rows) -> list[tuple[str, int]]:
     """Each image's 128-bit hash, and in how many bits a near-copy's may differ from it.
 
-    That reach stays well short of the nearest other object, in any pose, so that new objects are not
-    taken for copies where all images look alike.
+    That reach stays well short of the nearest other object, in any pose, so that new objects are
+    not taken for copies where all images look alike.
     """
     details, reaches = Details(thumbnails), []
     signs, step = _signs(details.outlines), 1 + len(groups) // _RIVALS
