@@ -100,7 +100,6 @@ def _columns(header: Row, body: list[Row], locator: Locator) -> list[int]:
     if not header.line:
         index = [c for c in index if c == 0 and len(set(cells[c])) == len(body)]
 
-    # The paths' column.
     files = [c for c in cells if 2 * sum(map(has_image_suffix, cells[c])) > len(body)]
     paths = [c for c in cells if any(map(locator.find, cells[c][:200]))] or files
     for preferred in (headed, files, used - set(named)):
@@ -111,16 +110,16 @@ def _columns(header: Row, body: list[Row], locator: Locator) -> list[int]:
     if set(paths) <= set(numbers):  # They may match by chance, while the real files are elsewhere.
         paths += [c for c in files if "://" not in cells[c][0] and (c in headed or not header.line)]
 
-    # The labels' column, or one-hot columns.
     others = [c for c in cells if [c] != paths and c not in index]
     labels = [c for c in others if c in named] or [c for c in others if c not in files]
     bits = [c for c in others if header.cell(c) and all(map(_is_bit, cells[c]))]
     ones = Counter(sum(bool(_is_one(row.cell(c))) for c in bits) for row in body)
-    if paths and len(bits) > 1 and bits == others and ones[0] < len(body) / 4:
+    if paths and len(bits) > 1 and ones[0] < len(body) / 4:
         is_exact = ones[1] == len(body) and len({cell for c in bits for cell in cells[c]}) == 2
-        if is_exact or not named:
+        may_be_class = labels == [c for c in header.headed("target") if c in bits]
+        if bits == others and (not named or (is_exact and (may_be_class or len(bits) > 2))):
             return [paths[0], *bits]
-        labels = bits if named == header.headed("target") else labels  # It may be a class.
+        labels = bits if may_be_class else labels
 
     readings = {(cells[p], cells[c]): [p, c] for p in paths for c in labels if p != c}
     shown = [f"--columns {p + 1},{c + 1} ({x[0]}: {y[0]})" for (x, y), (p, c) in readings.items()]

@@ -170,8 +170,11 @@ def test_one_hot_columns_may_have_a_class_called_target(folder):
         pairs(folder, text + "4.png,1,1\n")
     with pytest.raises(InputError, match="3 ways"):
         pairs(folder, "filename,cat,dog,target\n" + rows("{n}.png,{cat},{dog},1"))
+    with pytest.raises(InputError, match="2 ways"):
+        pairs(folder, "filename,target,clutter,split\n" + rows("{n}.png,{cat},{dog},train"))
     flagged = "path,target,is_valid\n0.png,0,0\n1.png,1,0\n2.png,0,1\n3.png,1,1\n"
-    assert [label for _, label in pairs(folder, flagged)] == ["0", "1"] * 2
+    for text in (flagged, "path,label,is_cat\n" + rows("{n}.png,{dog},{cat}")):
+        assert [label for _, label in pairs(folder, text)] == ["0", "1"] * 2
 
 
 def test_two_readings_are_shown_and_columns_chooses(folder, cli, tmp_path):
