@@ -132,3 +132,8 @@ def test_labels_in_python_meet_the_same_classes_in_folders(tiny, tmp_path):
         image.save(tmp_path / str(i % 2) / f"{i}.png")
     classifier = tiny().fit(IMAGES, [0.0, 1.0] * 4)
     assert classifier.score(tmp_path) == classifier.score(IMAGES, [0, 1] * 4) > 0.5
+
+
+def test_too_many_pixels_are_refused_before_any_image_is_read(tiny):
+    with pytest.raises(InputError, match=r"holding 500 images.*--max-memory"):
+        tiny(image_size=1024, max_memory="1GB").fit(["unread.png"] * 500, [0, 1] * 250)
