@@ -20,10 +20,8 @@ from fsl_wfrm.web.label_routes import make_app
 def serving(worker: Worker, listener: socket.socket) -> Iterator[str]:
     """Yield the page's address. Another thread answers, and leaves this one free to work."""
     token = secrets.token_urlsafe(24)
-    config = uvicorn.Config(
-        make_app(worker, token), log_level="warning", ws="none", timeout_graceful_shutdown=5
-    )
-    server = uvicorn.Server(config)
+    # It stops only once every request is answered, since an export cannot be cut short.
+    server = uvicorn.Server(uvicorn.Config(make_app(worker, token), log_level="warning", ws="none"))
     thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
     url = f"{address(listener)}/{token}/"
     thread.start()

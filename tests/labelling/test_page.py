@@ -127,11 +127,20 @@ def photographs(flowers, tmp_path_factory):
 @pytest.mark.parametrize("answer", [by_mouse, by_keyboard])
 def test_from_a_folder_of_flowers_to_an_exported_model(visit, photographs, tmp_path, answer):
     def go(title):
-        return click(page, title) if answer is by_mouse else press(page, title[0].lower())
+        if answer is by_mouse:
+            click(page, title)
+        else:
+            press(page, title[0].lower())
 
     def download(name, key):
-        with page.expect_download() as event:
-            page.click(f"[data-name='{name}']") if answer is by_mouse else press(page, key)
+        go("Export")
+        with page.expect_download(timeout=5 * PATIENCE) as event:
+            if answer is by_mouse:
+                page.click(f"[data-name='{name}']")
+            else:
+                press(page, key)
+            go("Label")  # Which goes on working meanwhile.
+            assert shown(page)
         event.value.save_as(tmp_path / name)
         return tmp_path / name
 
@@ -145,7 +154,6 @@ def test_from_a_folder_of_flowers_to_an_exported_model(visit, photographs, tmp_p
                 answer(page, Path(shown(page)).parent.name)
         assert not page.locator(".guess, .guessed").count()
         expect(page.locator(".accuracy")).to_contain_text("On 6 random images")
-        go("Export")
         with download("predictions.csv", "p").open() as file:
             rows = list(csv.DictReader(file))
         model = OnnxModel.load(download("model.onnx", "o"))
@@ -167,7 +175,7 @@ def test_classes_are_edited_and_undone_by_keyboard_and_names_stay_text(visit, la
         order = []
         for step in (markup, "bee", "n", "s"):
             order.append(shown(page))
-            press(page, step) if len(step) == 1 else type_class(page, step)
+            (press if step in ("n", "s") else type_class)(page, step)
         expect(page.locator("main")).to_contain_text("nothing left")
         assert project.labels == {order[0]: markup, order[1]: "bee"}
         assert (project.decided("none"), project.decided("skip")) == (order[2:3], order[3:])
