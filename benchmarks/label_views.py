@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from playwright.sync_api import Browser, Page, sync_playwright
 from sklearn.datasets import load_digits
@@ -31,6 +32,7 @@ VIEWS = {
     "check": ["c"],
     "export": ["e"],
 }
+_PICTURES_LOADED = "() => [...document.images].slice(0, 24).every((image) => image.complete)"
 
 
 @contextmanager
@@ -42,61 +44,68 @@ def chromium() -> Iterator[Browser]:
         yield playwright.chromium.launch(executable_path=path, args=[offline, "--disable-gpu"])
 
 
-def shoot(page: Page, name: str, keys: list[str], out: Path) -> None:
-    page.reload()
-    for key in ["Shift", *keys]:
-        page.keyboard.press(key)
-        page.wait_for_selector("main[aria-busy=false]:not(:has(.stale))")
-    page.wait_for_function("() => [...document.images].slice(0, 24).every((i) => i.complete)")
+def shoot(page: Page, path: Path) -> None:
     for size, (width, height) in SIZES.items():
         page.set_viewport_size({"width": width, "height": height})
         for scheme in ("light", "dark"):
             page.emulate_media(color_scheme=scheme)
-            page.screenshot(path=out / f"{name}-{size}-{scheme}.png", animations="disabled")
+            page.screenshot(path=f"{path}-{size}-{scheme}.png", animations="disabled")
 
 
 def label_truly(project: LabelProject) -> None:
     """Except for one, so that there is something to review."""
-    targets = load_digits().target
+    targets, classes = load_digits().target, CLASSES.split(",")
 
     def truth(image: str) -> str:
-        return str(targets[int(image[6:10])])
+        return classes[targets[int(image[6:10])] - 1]
 
-    for _ in range(60):
-        (guess,) = project.suggest(1)
-        project.label(guess.image, truth(guess.image))
-    project.label(project.predicted("6")[-1].image, "7")
+    project.add_classes(classes)
+    for _ in range(4):
+        for guess in project.suggest(10):
+            project.label(guess.image, truth(guess.image))
+    project.label(project.predicted("six")[-1].image, "seven")
     for image in project.to_check(50):
         project.label(image, truth(image), check=True)
 
 
+def states(project: LabelProject) -> Iterator[tuple[str, list[str]]]:
+    """Each view's name and keys, once the project is ready for it."""
+    yield "loading", []
+    project.encode(40)
+    yield "encoding", []
+    project.encode()
+    for name in ("label", "browse", "review", "check", "export"):
+        yield f"empty-{name}", [name[0]]
+    label_truly(project)
+    yield from VIEWS.items()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("views", nargs="*", help="Only these, such as label or empty-check.")
     parser.add_argument("--out", type=Path, default=Path("runs/label-views"))
-    out = parser.parse_args().out
-    write_digits(out / "digits")
-    project = LabelProject(out / "digits", out / "project", image_size=IMAGE_SIZE)
-    while project.journal.steps:
-        project.undo()
-    with (
-        project,
-        listen("127.0.0.1", 0) as listener,
-        serving(Worker(project), listener) as url,
-        chromium() as browser,
-    ):
+    options = parser.parse_args()
+    with TemporaryDirectory() as scratch, chromium() as browser:
+        write_digits(folder := Path(scratch, "digits"))
+        (folder / "scan.png").write_text("This is not an image.")
         page = browser.new_page()
         page.set_default_timeout(120_000)
-        page.goto(url)
-        shoot(page, "loading", [], out)
-        project.encode(40)
-        shoot(page, "encoding", [], out)
-        project.encode()
-        for name in ("label", "browse", "review", "check", "export"):
-            shoot(page, f"empty-{name}", [name[0]], out)
-        project.add_classes(CLASSES.split(","))
-        label_truly(project)
-        for name, keys in VIEWS.items():
-            shoot(page, name, keys, out)
+        with (
+            LabelProject(folder, Path(scratch, "project"), image_size=IMAGE_SIZE) as project,
+            listen("127.0.0.1", 0) as listener,
+            serving(Worker(project), listener) as url,
+        ):
+            for name, keys in states(project):
+                if name in options.views or not options.views:
+                    page.goto(url)
+                    for key in ["Shift", *keys]:
+                        page.keyboard.press(key)
+                        page.wait_for_selector("main[aria-busy=false]:not(:has(.stale))")
+                    page.wait_for_function(_PICTURES_LOADED)
+                    shoot(page, options.out / name)
+        page.keyboard.press("b")
+        page.wait_for_selector("#notices p")
+        shoot(page, options.out / "stopped")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from sklearn.datasets import load_digits
 from fsl_wfrm.errors import InputError
 from fsl_wfrm.images.folders import is_junk
 
-CLASSES = "1,2,3,4,5,6,7,8,9,0"
+CLASSES = "one,two,three,four,five,six,seven,eight,nine,zero"
 """In the order of the page's keys."""
 IMAGE_SIZE = 56
 

@@ -39,6 +39,9 @@ export async function single({ image, revision, check = false, above, actions, b
     h("figcaption", {}, h("span.name", {}, image.name), button("quiet", "Full size", "F", enlarge)),
   );
   await shown.decode().catch(() => {});
+  // A tiny image that fills the stage is only a blur.
+  const side = Math.max(shown.naturalWidth, shown.naturalHeight, 56);
+  shown.style.setProperty("--most", `${4 * side}px`);
   return {
     content: h("div.single", {}, above, stage, h("div.actions", {}, actions, otherActions()), below),
     target: () => ({ images: [image.id], revision, check }),
