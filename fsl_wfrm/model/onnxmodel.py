@@ -52,7 +52,7 @@ class OnnxFile:
             self.classes: tuple[Label, ...] = tuple(about["classes"])
             self.image_size = int(steps["image_size"])
             self.decoding = Decoding.of(**about["decoding"])
-            self._mean, self._std = np.array([steps["mean"], steps["std"]], np.float32)
+            self._mean, self._std = steps["mean"], steps["std"]
             self.reject: float | None = about.get("reject")
             self.is_calibrated: bool | None = about["calibrated"]
             self._digests, self._hashes = frozenset(about["digests"]), about["hashes"]
@@ -68,7 +68,8 @@ class OnnxFile:
         self.batch_size = 1 if about["int8"] else max(1, _BATCH_PIXELS // self.image_size**2)
 
     def run(self, pixels: Pixels) -> dict[str, Floats]:
-        normalised = (pixels.astype(np.float32) / 255 - self._mean) / self._std
+        # To the last bit as in the docs' recipe, since an int8 file magnifies any difference.
+        normalised = ((pixels / 255 - self._mean) / self._std).astype(np.float32)
         rows = self._session.run(self.outputs, {"images": normalised.transpose(0, 3, 1, 2)})
         if not all(np.isfinite(values).all() for values in rows):
             raise DivergenceError("The predictions are not finite. Export the model again.")
