@@ -70,6 +70,8 @@ def _robust_layers(proto: onnx.ModelProto, probes: NDArray[np.float32]) -> list[
         flat = kernels.reshape(len(kernels), -1)
         return max(_spread(inputs[layer.input[0]], axis=1), _spread(flat, axis=1))
 
+    # A readout takes [batch, width], where the backbone has tokens or a grid. It stays exact.
+    layers = [layer for layer in layers if inputs[layer.input[0]].ndim > 2]
     return [layer for layer in layers if spread(layer) < _WIDEST_SPREAD]
 
 
