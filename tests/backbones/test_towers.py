@@ -13,7 +13,6 @@ from fsl_wfrm.backbones import load_backbone, make_encoder
 from fsl_wfrm.errors import DivergenceError
 from fsl_wfrm.model.file import ModelFile
 from fsl_wfrm.model.model import Predictor
-from fsl_wfrm.runtime.devices import explaining_overflow
 from tests.backbones.families import SIZE, SMALL, TEXT, VIT, save_family
 from tests.backbones.test_generic import IMAGES, QUERIES, run_onnx
 from tests.helpers import randomise, save_timm_folder, tiny_vit
@@ -131,6 +130,12 @@ def test_a_lone_file_has_its_own_size_only_if_224_is_impossible(patch, expected,
     assert load_backbone(tmp_path / "w", None).default_size == expected
 
 
+def test_fit_takes_a_fixed_size_from_its_backbone(toy_images, tmp_path):
+    save_vit(tmp_path, image_size=48)
+    FewShotClassifier("protonet", backbone=tmp_path).fit(toy_images).save(tmp_path / "m")
+    assert ModelFile.read(tmp_path / "m").description["preprocessing"]["image_size"] == 48
+
+
 def test_a_size_is_refused_as_the_backbone_loads(tiny_backbone, tmp_path):
     with pytest.raises(InputError, match=r"multiple of the patch size.*Use 32 or 40"):
         load_backbone(tiny_backbone, 35)
@@ -156,7 +161,7 @@ def test_an_overflow_in_float16_names_its_remedy(tiny, toy_images, tmp_path):
     )
     with pytest.raises(DivergenceError, match=r"not finite.*--precision fp32"):
         Predictor(ModelFile.read(tmp_path / "m").model(), dtype=torch.float16).outputs(IMAGES)
-    with pytest.raises(DivergenceError, match="--precision fp32"), explaining_overflow(torch.half):
+    with pytest.raises(DivergenceError, match="--precision fp32"):
         tiny(backbone=tmp_path / "vit.safetensors", precision="fp16").fit(toy_images)
 
 

@@ -64,6 +64,27 @@ def test_it_is_a_step_of_a_pipeline(method, tiny):
     assert pipeline[0].transform(IMAGES).shape == (12, 32)
 
 
+@pytest.mark.parametrize("container", ["default", "pandas"])
+def test_a_pipeline_can_choose_its_output(container, tiny):
+    pipeline = make_pipeline(tiny(method="protonet"), StandardScaler())
+    table = pipeline.set_output(transform=container).fit_transform(IMAGES, LABELS)
+    expected = StandardScaler().fit_transform(np.asarray(pipeline[0].transform(IMAGES)))
+    np.testing.assert_allclose(table, expected, atol=1e-4)
+    if container == "pandas":
+        assert list(table.columns) == [f"fewshotclassifier{index}" for index in range(32)]
+
+
+def test_partial_fit_has_a_column_for_each_class_that_it_was_told_of(tiny):
+    classifier = tiny(method="protonet").partial_fit(IMAGES[:2], LABELS[:2], classes=LABELS[:3])
+    assert classifier.classes_.tolist() == ["007", "gull", "wren"]
+    probabilities = classifier.predict_proba(IMAGES[:2])
+    assert probabilities.argmax(axis=1).tolist() == [2, 1]
+    assert probabilities[:, 0].tolist() == [0, 0]
+    with pytest.raises(InputError, match=r"heron.*not among"):
+        classifier.partial_fit(IMAGES[2:3], ["heron"])
+    assert classifier.partial_fit(IMAGES[2:3], LABELS[2:3]).predict(IMAGES).tolist() == LABELS
+
+
 def test_decisions_are_the_logits_of_the_probabilities(tiny):
     three = tiny(calibrate=True).fit(IMAGES, LABELS)
     assert softmax(three.decision_function(IMAGES), 1) == pytest.approx(
