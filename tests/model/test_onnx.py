@@ -10,6 +10,7 @@ import onnx
 import pytest
 from PIL import Image
 
+from benchmarks.ship import PlainLoop
 from fsl_wfrm import FewShotClassifier, InputError, OnnxModel
 from tests.helpers import DATA, ROOT, documented_code, picture, write_classes
 
@@ -109,6 +110,14 @@ def test_the_recipe_agrees_with_predict_or_stops(cli, shipped, scientific, awkwa
     assert classify(scientific, [awkward / "plain/photo.jpg"]) == [None]
 
 
+def test_the_stated_steps_give_the_very_same_numbers(toy_images):
+    """Anything less would become a visible difference in an int8 file of real weights."""
+    paths = sorted(toy_images.glob("*/*"))
+    for file in (DATA / "v6/model.onnx", DATA / "v6/int8.onnx"):
+        ours = [OnnxModel.load(file).predict_proba(path)[0] for path in paths]
+        assert np.array_equal(ours, PlainLoop(file).run(paths)[0])
+
+
 def test_the_metadata_states_the_steps_and_no_path(shipped, scientific):
     model = onnx.load(scientific / "birds.onnx")
     steps = json.loads({p.key: p.value for p in model.metadata_props}["preprocessing"])
@@ -123,7 +132,6 @@ def test_the_metadata_states_the_steps_and_no_path(shipped, scientific):
     [
         ("v5/plain", [0.476245, 0.617793], ["élan", "ant"]),
         ("v5/rejecting", [0.433283, 0.241392], [None, "élan"]),
-        ("v6/rejecting", [0.433283, 0.241392], [None, "élan"]),
     ],
 )
 def test_stored_files_predict_what_their_models_did(name, probabilities, labels):

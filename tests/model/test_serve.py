@@ -9,6 +9,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -52,6 +53,11 @@ def listen():
     return hosting.listen("127.0.0.1", 0)
 
 
+def ask(client, row):
+    query = {"name": row["path"], "top_k": 3}
+    return client.post("/predict", content=Path(row["path"]).read_bytes(), params=query).json()
+
+
 def wait_for_queue(client, length):
     deadline = time.monotonic() + 20
     while client.get("/health").json()["queued"] != length:
@@ -65,14 +71,21 @@ def test_it_answers_with_the_rows_of_predict(cli, name, model, images, awkward, 
     root = request.getfixturevalue(model)
     expected = cli("predict", root / "birds.safetensors", awkward / images, *ALL).json()
     with served(root / name) as (client, _), ThreadPoolExecutor(8) as clients:
-
-        def ask(row):
-            query = {"name": row["path"], "top_k": 3}
-            return client.post("/predict", content=Path(row["path"]).read_bytes(), params=query)
-
-        answers = [response.json() for response in clients.map(ask, expected)]
+        answers = list(clients.map(partial(ask, client), expected))
     assert_same_rows(answers, expected)
     assert [list(row) for row in answers] == [list(row) for row in expected]
+
+
+def test_int8_rejects_what_its_model_does_and_is_served_as_it_predicts(
+    cli, scientific, awkward, tmp_path
+):
+    path = tmp_path / "small.onnx"
+    cli("export", scientific / "birds.safetensors", path, "--int8")
+    expected = cli("predict", path, awkward / "bands", *ALL).json()
+    assert [row["label"] for row in expected] == [3, 7, None]
+    with served(path) as (client, _), ThreadPoolExecutor(3) as clients:
+        answers = list(clients.map(partial(ask, client), expected))
+    assert_same_rows(answers, expected)
 
 
 def test_bad_bodies_are_refused_by_cause_and_keep_no_place(shipped, monkeypatch):

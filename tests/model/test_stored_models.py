@@ -5,7 +5,7 @@ import pytest
 import tifffile
 import torch
 
-from fsl_wfrm import FewShotClassifier
+from fsl_wfrm import FewShotClassifier, OnnxModel
 from fsl_wfrm.model.file import FORMAT_VERSION, ModelFile, save_model
 from fsl_wfrm.model.model import Predictor
 from tests.helpers import DATA, picture
@@ -41,6 +41,28 @@ def test_an_earlier_model_loses_nothing_in_the_newest_format(name, tiny_backbone
     pixels = torch.from_numpy(np.stack([picture(label, 9, (size, size)) for label in range(2)]))
     outputs = [Predictor(model).outputs(pixels) for model in (before, after)]
     torch.testing.assert_close(*outputs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "tolerance"), [("model.safetensors", 1e-4), ("model.onnx", 1e-4), ("int8.onnx", 0.05)]
+)
+def test_format_6_and_its_exports_predict_and_reject_as_they_did(name, tolerance):
+    """The model file finds `backbone.safetensors` by its route."""
+    model = (OnnxModel if name.endswith(".onnx") else FewShotClassifier).load(DATA / "v6" / name)
+    images, expected = (
+        [picture(label, 9, noise=20) for label in (0, 1, 2, 7)],
+        DATA / "v6/model.txt",
+    )
+    outputs = np.column_stack([model.predict_proba(images), model.score_samples(images)])
+    np.testing.assert_allclose(outputs, np.loadtxt(expected), atol=tolerance)
+    assert model.predict(images).tolist() == ["ant", "bee", "élan", None]
+
+
+def test_format_6_keeps_its_images_and_their_groups():
+    model = ModelFile.read(DATA / "v6/model.safetensors").model()
+    assert model.kept.groups.count("hive") == 2
+    assert len(model.kept.groups) == len(model.support_hashes()) == 15
+    assert model.training["held_out"]["groups"] == 14
 
 
 def test_a_model_of_format_1_still_reads_the_first_page_of_a_tiff(tiny_backbone, tmp_path):
