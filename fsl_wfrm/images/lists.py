@@ -105,7 +105,8 @@ def _columns(header: Row, body: list[Row], locator: Locator) -> list[int]:
     for preferred in (headed, files, used - set(named)):
         paths = [c for c in paths if c in preferred] or paths
     counting = tuple(map(str, range(len(body) + 1)))
-    row_numbers = [c for c in index if header.line or cells[c] in (counting[:-1], counting[1:])]
+    counts = (counting[:-1], counting[1:])  # An index that skips about may be the images' numbers.
+    row_numbers = [c for c in index if header.headed("id") or cells[c] in counts]
     paths = [c for c in locator.fullest(body[:200], paths) if c not in row_numbers] or paths
     if set(paths) <= set(numbers):  # They may match by chance, while the real files are elsewhere.
         paths += [c for c in files if "://" not in cells[c][0] and (c in headed or not header.line)]
@@ -114,9 +115,9 @@ def _columns(header: Row, body: list[Row], locator: Locator) -> list[int]:
     labels = [c for c in others if c in named] or [c for c in others if c not in files]
     bits = [c for c in others if header.cell(c) and all(map(_is_bit, cells[c]))]
     ones = Counter(sum(bool(_is_one(row.cell(c))) for c in bits) for row in body)
-    if paths and len(bits) > 1 and ones[0] < len(body) / 4:
+    may_be_class = labels == [c for c in header.headed("target") if c in bits]
+    if paths and len(bits) > 1 and (ones[0] < len(body) / 4 or (may_be_class and max(ones) == 1)):
         is_exact = ones[1] == len(body) and len({cell for c in bits for cell in cells[c]}) == 2
-        may_be_class = labels == [c for c in header.headed("target") if c in bits]
         if bits == others and (not named or (is_exact and (may_be_class or len(bits) > 2))):
             return [paths[0], *bits]
         labels = bits if may_be_class else labels

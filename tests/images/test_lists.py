@@ -163,11 +163,19 @@ def test_numbers_never_stand_in_for_files_that_are_elsewhere(header, folder):
         pairs(folder, header + rows("{i},moved/{n}.png,{c}"))
 
 
+def test_image_numbers_in_an_index_do_not_give_way_to_another_column_of_numbers(folder):
+    with pytest.raises(InputError, match=r"--columns 1,3 \(3: dog\); --columns 2,3 \(0: dog\)"):
+        pairs(folder, ",rank,label\n" + rows("{n},{i},{c}"))
+    assert pairs(folder, ",id,label\n" + rows("{i},{n},{c}")) == TRUTH
+
+
 def test_one_hot_columns_may_have_a_class_called_target(folder):
     text = "filename,target,clutter\n" + rows("{n}.png,{cat},{dog}")
     assert [label for _, label in pairs(folder, text)] == ["target", "clutter"] * 2
     with pytest.raises(InputError, match="2 ways"):
         pairs(folder, text + "4.png,1,1\n")
+    with pytest.raises(InputError, match="2 ways"):
+        pairs(folder, text + "4.png,0,0\n5.png,0,0\n")
     with pytest.raises(InputError, match="3 ways"):
         pairs(folder, "filename,cat,dog,target\n" + rows("{n}.png,{cat},{dog},1"))
     with pytest.raises(InputError, match="2 ways"):
