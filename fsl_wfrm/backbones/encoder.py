@@ -72,6 +72,12 @@ class Encoder(ABC):
     def graph_bytes(self, adaptation: Adaptation) -> int:
         """The memory that one image's activations hold between the forward and backward pass."""
 
+    def both_passes(
+        self, images: Tensor, depths: Collection[int], adaptation: Adaptation
+    ) -> tuple[Tensor, Tensor, dict[int, Tokens]]:
+        """What `encode` gives, then what `by_depth` does, with any work in common done once."""
+        return self.encode(images, adaptation), *self.by_depth(images, depths)
+
     def halves(self, adaptation: Adaptation) -> Halves | None:
         """`encode` as a first part that this kind of adaptation leaves alone, and the rest."""
         return None

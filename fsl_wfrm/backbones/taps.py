@@ -37,19 +37,26 @@ def tapped(
     """
     if not taps:
         return encoder.encode(images, adaptation)
-    parts = [encoder.encode(images, adaptation)] if adaptation.tensors() else []
-    return torch.cat([F.normalize(part, dim=1) for part in parts] + _read(encoder, taps, images), 1)
+    if not adaptation.tensors():
+        return torch.cat(_read(taps, *encoder.by_depth(images, _depths(taps))), dim=1)
+    adapted, feature, tokens = encoder.both_passes(images, _depths(taps), adaptation)
+    return torch.cat([F.normalize(adapted, dim=1), *_read(taps, feature, tokens)], dim=1)
 
 
 @torch.no_grad()
 def tap_widths(encoder: Encoder, taps: Sequence[Tap]) -> list[int]:
     """How many columns each tap has."""
+    if not taps:
+        return []
     blank = torch.zeros(1, encoder.image_size, encoder.image_size, 3, dtype=torch.uint8)
-    return [part.shape[1] for part in _read(encoder, taps, blank)] if taps else []
+    return [part.shape[1] for part in _read(taps, *encoder.by_depth(blank, _depths(taps)))]
 
 
-def _read(encoder: Encoder, taps: Sequence[Tap], images: Tensor) -> list[Tensor]:
-    feature, tokens = encoder.by_depth(images, {t.depth for t in taps if t.kind not in _OWN})
+def _depths(taps: Sequence[Tap]) -> set[int]:
+    return {tap.depth for tap in taps if tap.kind not in _OWN}
+
+
+def _read(taps: Sequence[Tap], feature: Tensor, tokens: dict[int, Tokens]) -> list[Tensor]:
     parts = [feature if t.kind in _OWN else _pool(t.kind, tokens[t.depth]) for t in taps]
     pairs = zip(taps, parts, strict=True)
     return [part if tap.kind == "unscaled" else F.normalize(part, dim=1) for tap, part in pairs]

@@ -88,14 +88,17 @@ class ViTEncoder(Encoder):
         return self.features(self.embed(images, adaptation), adaptation)
 
     def by_depth(self, images: Tensor, depths: Collection[int]) -> tuple[Tensor, dict[int, Tokens]]:
-        x, found = self.embed(images), {}
-        outputs = self._run(x, UNADAPTED, self._layers, 0, whole=self.depth in depths)
-        for depth in range(self.depth + 1):
-            x = next(outputs) if depth else x
-            if depth in depths:
-                normed = self._last_norm(self._layers, x)
-                found[depth] = normed[:, 0], normed[:, self.embedding.leading :]
-        return self._last_norm(self._layers, x[:, 0]), dict(found)
+        _, feature, tokens = self._unadapted(images, depths, fork=0)
+        return feature, tokens
+
+    def both_passes(
+        self, images: Tensor, depths: Collection[int], adaptation: Adaptation
+    ) -> tuple[Tensor, Tensor, dict[int, Tokens]]:
+        if edits_embedding(adaptation.edits):
+            return super().both_passes(images, depths, adaptation)
+        fork = self.untouched_blocks(adaptation)
+        shared, feature, tokens = self._unadapted(images, depths, fork)
+        return self.features(shared, adaptation, fork), feature, tokens
 
     def halves(self, adaptation: Adaptation) -> Halves | None:
         if edits_embedding(adaptation.edits):
@@ -156,6 +159,22 @@ class ViTEncoder(Encoder):
         matrices = [t for t in self.folded(adaptation).edits.values() if t.ndim in (2, 4)]
         inputs: int = tokens * size * sum(matrix[0].numel() for matrix in matrices)
         return (blocks - 1) * (stream + rest + scores) + blocks * (stream + keys_values) + inputs
+
+    def _unadapted(
+        self, images: Tensor, depths: Collection[int], fork: int
+    ) -> tuple[Tensor, Tensor, dict[int, Tokens]]:
+        """The residual stream after `fork` blocks, then what `by_depth` gives."""
+        x = shared = self.embed(images)
+        found: dict[int, Tokens] = {}
+        outputs = self._run(x, UNADAPTED, self._layers, 0, whole=self.depth in depths)
+        for depth in range(self.depth + 1):
+            x = next(outputs) if depth else x
+            if depth == fork:
+                shared = x
+            if depth in depths:
+                normed = self._last_norm(self._layers, x)
+                found[depth] = normed[:, 0], normed[:, self.embedding.leading :]
+        return shared, self._last_norm(self._layers, x[:, 0]), found
 
     def _run(
         self, x: Tensor, adaptation: Adaptation, layers: _Layers, start: int, whole: bool = False
