@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from fsl_wfrm.adapters.adapter import Edits, Setup
+from fsl_wfrm.adapters.weights import LayerNorms
 from fsl_wfrm.backbones.encoder import Encoder
 from fsl_wfrm.backbones.vit import BLOCK_LAYERS, ViTEncoder
 from fsl_wfrm.errors import require_integer
@@ -32,3 +33,14 @@ class ScaleShift:
                 initial[f"{layer}.scale"] = torch.ones(channels)
                 initial[f"{layer}.shift"] = torch.zeros(channels)
         return Edits(initial, min(self.class_tokens, setup.depth))
+
+
+@dataclass(frozen=True)
+class ScaleShiftOrNorms(ScaleShift):
+    """On a backbone that is not a plain ViT, the normalisation layers learn in their place."""
+
+    def lacks(self, encoder: Encoder) -> str | None:
+        return LayerNorms().lacks(encoder)
+
+    def start(self, setup: Setup) -> Edits:
+        return LayerNorms().start(setup) if super().lacks(setup.encoder) else super().start(setup)

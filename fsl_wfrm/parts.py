@@ -3,7 +3,7 @@
 from fsl_wfrm.adapters.adapter import AdapterState, Edits, Setup
 from fsl_wfrm.adapters.ett import ETT
 from fsl_wfrm.adapters.lora import LoRA
-from fsl_wfrm.adapters.scaleshift import ScaleShift
+from fsl_wfrm.adapters.scaleshift import ScaleShift, ScaleShiftOrNorms
 from fsl_wfrm.adapters.tsa import TSA
 from fsl_wfrm.adapters.weights import AllWeights, LayerNorms, NormsAndTokens
 from fsl_wfrm.backbones.adaptation import Adaptation
@@ -52,6 +52,7 @@ __all__ = [
     "Regions",
     "RelativeWFRM",
     "ScaleShift",
+    "ScaleShiftOrNorms",
     "Schedule",
     "Setup",
     "Views",

@@ -52,6 +52,9 @@ class RelativeWFRM(Perturbation):
     """WFRM whose radius is `rho` times each feature's own length, so that it has no unit."""
 
     rho: float = 0.4
+    centred: bool = False
+    """Measure lengths from the batch's mean. Where all the features are nearly alike, a share of
+    their whole length dwarfs the classes' differences, and training then erases those."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -63,7 +66,9 @@ class RelativeWFRM(Perturbation):
 
     def epsilon(self, loss_fn: LossFunction, features: Tensor) -> Tensor:
         step = _l2_ascent(_gradient(loss_fn, features), self.rho)
-        return (step * _lengths(features.detach())).to(features.dtype)
+        rows = features.detach()
+        lengths = _lengths(rows - rows.mean(dim=0) if self.centred else rows)
+        return (step * lengths).to(features.dtype)
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,11 @@ from torch import Tensor
 from fsl_wfrm.adapters.adapter import Setup, start_adapter
 from fsl_wfrm.backbones.adaptation import UNADAPTED, Adaptation
 from fsl_wfrm.backbones.encoder import Encoder
-from fsl_wfrm.backbones.taps import Tap, tapped
+from fsl_wfrm.backbones.taps import Tap, tap_widths, tapped
 from fsl_wfrm.errors import DivergenceError, InputError, require_kind
 from fsl_wfrm.fewshot.chunks import Chunking
-from fsl_wfrm.fewshot.methods.blend import require_room
 from fsl_wfrm.fewshot.methods.heads import HeadState
-from fsl_wfrm.fewshot.methods.instant import Instant
+from fsl_wfrm.fewshot.methods.instant import Instant, instant_taps, require_room_to_solve
 from fsl_wfrm.fewshot.methods.method import Method
 from fsl_wfrm.model.readout import Readout
 from fsl_wfrm.risk import wfrm_loss
@@ -86,9 +85,13 @@ class HeadTuner:
 
     def update(self) -> None:
         assert self.head is not None
-        self._optimiser = self._optimiser or self.method.schedule.start(
+        schedule = self.method.schedule
+        self._optimiser = self._optimiser or schedule.start(
             self.head.parameters(), self.adapter_parameters
         )
+        for group in self._optimiser.param_groups:
+            full_rate = group.setdefault("initial_lr", group["lr"])
+            group["lr"] = full_rate * schedule.factor(self.steps_taken)
         self._optimiser.step()
         self.steps_taken += 1
 
@@ -165,14 +168,20 @@ class Tuner(HeadTuner):
         return loss
 
     @torch.no_grad()
-    def fitted(self, losses: tuple[float, ...], final: Encoder) -> Fitted:
+    def fitted(
+        self,
+        losses: tuple[float, ...],
+        final: Encoder,
+        groups: Tensor | None = None,
+        identities: Tensor | None = None,
+    ) -> Fitted:
         adaptation = self.adapter.eval()().map(lambda tensor: tensor.detach().clone())
         blend, folded = self.method.blend, final.folded(adaptation)
-        taps = blend.taps(final.depth) if blend else ()
+        taps = instant_taps(final.depth) if blend else ()
         features = self.chunking.map(lambda chunk: tapped(final, taps, chunk, folded), self.images)
         if blend is None:
             return Fitted(adaptation, self.readout(features), losses)
-        readout = blend.readout(features, self.labels, final.width, adaptation.class_tokens)
+        readout = blend.readout(features, tap_widths(final, taps), self.labels, groups, identities)
         return Fitted(adaptation, readout, losses, taps)
 
     def _clean_images(self) -> int:
@@ -214,23 +223,26 @@ def fine_tune(
     chunking: Chunking | None = None,
     max_memory: int | None = None,
     final: Encoder | None = None,
+    groups: Tensor | None = None,
+    identities: Tensor | None = None,
     on_step: Callable[[], None] = lambda: None,
 ) -> Fitted:
     """Fit `method` to a support set's images and its labels, which run from 0 up.
 
-    `final` makes the readout's features, if they are wanted in another precision.
+    `final` makes the readout's features, if they are wanted in another precision. A blend takes
+    the `groups` and `identities` as `Instant.fit` does.
     """
     final = final or encoder
     if method.adapter is None:
         chunking = chunking or Chunking.plan(final, UNADAPTED, max_memory)
         return fit_frozen(method, chunking.map(final.encode, images), labels, seed, on_step)
 
-    if method.blend is not None:
-        require_room(len(images), final.width, spare_bytes(final.device, max_memory))
     with _training(method, encoder.device, seed):
         tuner = Tuner(encoder, method, images, labels, seed, chunking, max_memory)
+        if method.blend is not None:
+            _require_room_to_blend(tuner, max_memory)
         losses = _take_steps(tuner.step, method.schedule.steps, on_step)
-        return tuner.fitted(losses, final)
+        return tuner.fitted(losses, final, groups, identities)
 
 
 def fit_frozen(
@@ -255,6 +267,16 @@ def fit_frozen(
     with _training(method, features.device, seed):
         losses = _take_steps(step, method.schedule.steps, on_step)
         return Fitted(UNADAPTED, tuner.readout(support), losses)
+
+
+@torch.no_grad()
+def _require_room_to_blend(tuner: Tuner, max_memory: int | None) -> None:
+    """The regressions cannot go in chunks, so ask before training and not after it."""
+    encoder = tuner.encoder
+    columns = encoder.width * tuner.adapter().class_tokens
+    columns += sum(tap_widths(encoder, instant_taps(encoder.depth)))
+    spare = spare_bytes(torch.device("cpu"), None if encoder.device.type == "cuda" else max_memory)
+    require_room_to_solve(len(tuner.labels), int(tuner.labels.max()) + 1, columns, spare)
 
 
 @contextmanager

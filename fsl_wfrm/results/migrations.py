@@ -10,8 +10,9 @@ Json = dict[str, Any]
 
 _CRITIC = {"whole_batch": False, "quiet_start": False, "virtual_lr": 0.0}
 _IMPLIED: dict[str, Json] = {
-    "schedule": {"head_lr_ratio": 1.0, "optimiser": "adamw"},
+    "schedule": {"head_lr_ratio": 1.0, "optimiser": "adamw", "momentum": 0.9, "anneal": False},
     "views": {"flip": 0.0, "skip": 0.0},
+    "RelativeWFRM": {"centred": False},
     "ProxyAnchor": {"unit_features": False},
     "DETA": {"divided_by_maximum": True},
     "FeatureCritic": _CRITIC,

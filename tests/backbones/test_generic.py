@@ -25,7 +25,7 @@ from fsl_wfrm.backbones.vit import ViTEncoder
 from fsl_wfrm.fewshot.chunks import Chunking
 from fsl_wfrm.fewshot.finetune import fine_tune
 from fsl_wfrm.model.file import ModelFile
-from fsl_wfrm.parts import choose_method
+from fsl_wfrm.parts import LayerNorms, choose_method
 from tests.backbones.families import FAMILIES, SIZE, save_family
 from tests.dg.helpers import write_domains
 from tests.helpers import DEVICES, picture, save_timm_folder, tiny_vit
@@ -104,7 +104,11 @@ def test_the_layout_is_adaptive_pooling(grid):
 def test_on_a_plain_vit_both_encoders_train_alike(name, device):
     backbone = Backbone("tiny", tiny_vit(depth=3, init_values=1.0), Conventions())
     method, results = choose_method(name, steps=4, lr=1e-3), []
-    for kind in (ViTEncoder, GenericEncoder):
+    if name == "wfrm-plus":  # On the generic encoder, its own adapter must turn into this one.
+        methods = replace(method, adapter=LayerNorms()), method
+    else:
+        methods = method, method
+    for kind, method in zip((ViTEncoder, GenericEncoder), methods, strict=True):
         encoder = kind(backbone, SIZE, device, torch.float64)
         fitted = fine_tune(encoder, method, IMAGES, LABELS)
         results.append((fitted.losses, fitted.logits(fitted.features(encoder, IMAGES.flip(3)))))

@@ -1,33 +1,33 @@
-"""`wfrm-plus` against timm's own modules and scikit-learn's ridge regression."""
+"""`wfrm-plus` against timm's own modules, and against `instant`."""
 
 import copy
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import torch.nn.functional as F
 from scipy.spatial.distance import pdist
-from sklearn.linear_model import Ridge
 
 from fsl_wfrm import FewShotClassifier, InputError, evaluate
 from fsl_wfrm.backbones import load_backbone
+from fsl_wfrm.backbones.taps import tapped
 from fsl_wfrm.backbones.vit import ViTEncoder
 from fsl_wfrm.episodes import Sampler, Store
 from fsl_wfrm.fewshot import finetune
 from fsl_wfrm.fewshot.chunks import Chunking
 from fsl_wfrm.fewshot.evaluation.episodes import decode
-from fsl_wfrm.fewshot.finetune import encode, fine_tune
+from fsl_wfrm.fewshot.finetune import fine_tune
+from fsl_wfrm.fewshot.frozen import FrozenPass
 from fsl_wfrm.fewshot.methods.views import DRAWS
 from fsl_wfrm.model import export
-from fsl_wfrm.model.file import ModelFile
 from fsl_wfrm.parts import (
     ETT,
     AllWeights,
     Blend,
+    Instant,
     LayerNorms,
-    Method,
-    Prototypes,
     RelativeWFRM,
     ScaleShift,
     Schedule,
@@ -35,86 +35,114 @@ from fsl_wfrm.parts import (
     choose_method,
 )
 from tests.fewshot.test_extending import QUERIES, exported
-from tests.fewshot.test_rivals import IMAGES, LABELS, VARIANTS, encoder_of, prototype_loss, train
-from tests.helpers import DEVICES, picture, tiny_vit
+from tests.fewshot.test_rivals import IMAGES, LABELS, VARIANTS, encoder_of, train
+from tests.helpers import DEVICES, encode, picture, tiny_vit
 
 PLUS = choose_method("wfrm-plus")
+LAYERS = ("norm1", "attn.qkv", "attn.proj", "norm2", "mlp.fc1", "mlp.fc2")
 
 
-def description(model, images, layout_weight):
-    (patches,) = model.forward_intermediates(images, [1], norm=True, intermediates_only=True)
-    cells = F.adaptive_avg_pool2d(patches, 4)
-    layout = (cells - cells.mean(dim=(2, 3), keepdim=True)).flatten(1)
-    parts = F.normalize(model(images)), layout_weight**0.5 * F.normalize(layout)
-    return torch.cat(parts, dim=1).detach().numpy()
+def scaled_and_shifted(model):
+    """The model with a scale and a shift after each layer of its last 9 blocks, and those."""
+    model, learned = copy.deepcopy(model), []
+    for layer in (block.get_submodule(name) for block in model.blocks[-9:] for name in LAYERS):
+        own = [torch.full([len(layer.weight)], x).double().requires_grad_() for x in (1, 0)]
+        layer.register_forward_hook(lambda _, __, out, own=own: out * own[0] + own[1])
+        learned += own
+    return model, learned
 
 
-def ridge_scores(support, labels, queries, ridge):
-    weights = 1 / np.bincount(labels)[labels]
-    centre = np.average(support, axis=0, weights=weights)
-    variance = np.average(((support - centre) ** 2).sum(axis=1), weights=weights)
-    fitted = Ridge(ridge * variance).fit(support, np.eye(labels.max() + 1)[labels], weights)
-    return fitted.predict(queries) - 1 / (labels.max() + 1)
+def class_tokens(model, images):
+    options = {"norm": True, "intermediates_only": True, "return_prefix_tokens": True}
+    depths = model.forward_intermediates(images, 4, **options)
+    return torch.cat([leading[:, 0] for _, leading in depths], dim=1)
+
+
+def instants_logits(support, queries, widths):
+    return Instant().fit(support, widths, LABELS).readout().logits(queries)
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("variant", "size"), list(zip(VARIANTS, (64, 48, 24), strict=True)))
-def test_the_whole_recipe_is_what_the_manual_says(variant, size, device):
-    """The sizes give grids of patches that 4 divides, does not divide, and exceeds."""
-    frozen = tiny_vit(depth=3, img_size=size, **VARIANTS[variant])
-    method, blend = choose_method("wfrm-plus", steps=5, lr=0.01), PLUS.blend
-    encoder, images = encoder_of(frozen, device, size), F.interpolate(IMAGES, size)
-    frozen = copy.deepcopy(frozen).double()
-    tuned, queries = copy.deepcopy(frozen).requires_grad_(), images.flip(3)
-    draws = 2 * torch.rand(5, 8, DRAWS, generator=torch.Generator().manual_seed(0)) - 1
+@pytest.mark.parametrize(("variant", "depth"), [("layer-scale", 10), ("registers", 4)])
+def test_the_whole_recipe_is_what_the_manual_says(variant, depth, device):
+    frozen = tiny_vit(depth=depth, **VARIANTS[variant])
+    method, encoder = choose_method("wfrm-plus", steps=4), encoder_of(frozen, device)
+    tuned, learned = scaled_and_shifted(copy.deepcopy(frozen).double())
+    draws = 2 * torch.rand(4, 8, DRAWS, generator=torch.Generator().manual_seed(0)) - 1
+    optimiser = torch.optim.Adam(learned, betas=(0.7, 0.999))
+
+    def prototype_loss(scored, support):
+        means = torch.stack([support[label == LABELS].mean(dim=0) for label in range(3)])
+        return F.cross_entropy(7 * F.cosine_similarity(scored[:, None], means, dim=2), LABELS)
 
     def loss(step):
-        h = tuned(method.views.apply(images, draws[step].double()))
+        optimiser.param_groups[0]["lr"] = 4.5e-3 * [0.5, 0.75, 0.5, 0.25][step]
+        h = class_tokens(tuned, Views(crop=0.25).apply(IMAGES, draws[step].double()))
         gradient = torch.func.grad(lambda x: prototype_loss(x, x))(h.detach())
-        epsilon = 0.4 * h.detach().norm(dim=1, keepdim=True) * F.normalize(gradient)
-        return (prototype_loss(h, h) + prototype_loss(h + epsilon, h)) / 2
+        radius = 0.4 * (h - h.mean(dim=0)).detach().norm(dim=1, keepdim=True)
+        return (prototype_loss(h, h) + prototype_loss(h + radius * F.normalize(gradient), h)) / 2
 
-    norms = [value for name, value in tuned.named_parameters() if "norm" in name]
-    losses = train(torch.optim.AdamW(norms, lr=0.01, eps=1e-4), loss, 5)
-    expected, share = 0, blend.frozen_share
-    for model, say, layout in ((tuned, 1 - share, 0), (frozen, share, blend.layout_weight)):
-        support, asked = (description(model, x, layout) for x in (images, queries))
-        expected += say * ridge_scores(support, LABELS.numpy(), asked, blend.ridge)
-
-    fitted = fine_tune(encoder, method, images, LABELS, chunking=Chunking(3, 4))
+    losses, queries = train(optimiser, loss, 4), IMAGES.flip(3)
+    fitted = fine_tune(encoder, method, IMAGES, LABELS, chunking=Chunking(3, 4))
     assert fitted.losses == pytest.approx(losses, rel=1e-4)
+
+    own = (F.normalize(class_tokens(tuned, x)).detach() for x in (IMAGES, queries))
+    untouched = FrozenPass(encoder, with_taps=True)
+    support, asked = (untouched.tapped(untouched.encode(x)) for x in (IMAGES, queries))
+    instant = Instant().fit(support, untouched.widths, LABELS)
+    share = PLUS.blend.tuned_share(instant.crowding)
+    expected = instant.readout().logits(asked).lerp(instants_logits(*own, [4 * 32]), share)
     logits = fitted.logits(fitted.features(encoder, queries)).cpu()
-    np.testing.assert_allclose(logits, blend.scale * expected, atol=1e-3)
+    np.testing.assert_allclose(logits, expected, atol=1e-3)
 
 
-def test_the_recipes_settings_stay_those_that_runs_have_stored():
-    assert (
-        Method(
-            LayerNorms(),
-            Prototypes(scale=10, projection=False),
-            RelativeWFRM(rho=0.4, alpha=0.5),
-            Schedule(steps=14, lr=2e-3, adapter_lr_ratio=1, adapter_weight_decay=0.01, eps=1e-4),
-            Views(crop=0.25),
-            Blend(frozen_share=0.4, layout_weight=0.5, ridge=0.06, scale=12),
-        )
-        == PLUS
+@pytest.mark.parametrize(("crowding", "share"), [(0.1, 0.18), (0.35, 0.39), (0.9, 0.6)])
+def test_tuning_has_less_say_where_the_backbone_knows_the_domain(crowding, share):
+    """The frozen feature is noise about a common part, whose size sets the crowding."""
+    rows = torch.randn(9, 20_008, generator=torch.Generator().manual_seed(0)).double()
+    tuned, frozen = rows[:8, :8], rows[:8, 8:]
+    frozen = (1 - crowding) ** 0.5 * frozen + crowding**0.5 * rows[8, 8:]
+    features = torch.cat([tuned, frozen], dim=1)
+    logits = PLUS.blend.readout(features, [20_000], LABELS).logits(features)
+    halves = [instants_logits(half, half, [half.shape[1]]) for half in (frozen, tuned)]
+    gap = halves[1] - halves[0]
+    found = ((logits - halves[0]) * gap).sum() / gap.square().sum()
+    assert float(found) == pytest.approx(share, abs=0.01)
+
+
+def test_the_frozen_half_is_instant_with_the_users_groups(tiny):
+    labels = ["a"] * 5 + ["b"] * 3 + ["c"] * 2
+    images = [picture("abc".index(label), index, noise=60) for index, label in enumerate(labels)]
+    images, labels, groups = images + images[:1], [*labels, "a"], [*"pppqrsttuvp"]
+    only_frozen = replace(PLUS, blend=Blend(frozen_share=1))
+    blended = tiny(method=only_frozen, steps=1).fit(images, labels, groups)._model.readout
+    grouped, ungrouped = (
+        tiny(method="instant").fit(images, labels, own)._model.readout for own in (groups, None)
     )
+    frozen_weight = blended.weight[:, -grouped.weight.shape[1] :]
+    torch.testing.assert_close(frozen_weight, grouped.weight, atol=1e-3, rtol=1e-3)
+    assert not torch.allclose(frozen_weight, ungrouped.weight, atol=1e-2)
 
 
-def test_more_images_than_columns_give_the_same_regression():
-    random = np.random.RandomState(0)
-    support, labels = random.normal(size=(60, 36)), np.repeat(range(3), [1, 9, 50])
-    blend = Blend(frozen_share=0.25, layout_weight=1, ridge=0.1, scale=1)
-    rows = torch.from_numpy(support)
-    logits = blend.readout(rows, torch.from_numpy(labels), 2).logits(rows)
-    tuned, frozen = (ridge_scores(half, labels, half, 0.1) for half in np.hsplit(support, [2]))
-    np.testing.assert_allclose(logits, 0.75 * tuned + 0.25 * frozen, atol=1e-10)
+@pytest.mark.parametrize(
+    ("adapter", "shared"), [(ScaleShift(2, 1), 4), (ScaleShift(1, 3), 3), (LayerNorms(), 0)]
+)
+def test_the_two_passes_share_the_blocks_that_tuning_leaves_alone(adapter, shared):
+    encoder = encoder_of(tiny_vit(depth=6))
+    method = replace(choose_method("wfrm-plus", steps=2), adapter=adapter)
+    fitted = fine_tune(encoder, method, IMAGES, LABELS)
+    apart = F.normalize(encoder.encode(IMAGES, fitted.adaptation))
+    apart = torch.cat([apart, tapped(encoder, fitted.taps, IMAGES)], dim=1)
+    calls, block = [], encoder._block
+    encoder._block = lambda *arguments: calls.append(1) or block(*arguments)
+    torch.testing.assert_close(fitted.features(encoder, IMAGES), apart)
+    assert len(calls) == 12 - shared
 
 
 def test_too_little_memory_for_the_blend_is_found_before_training(monkeypatch):
     monkeypatch.setattr(finetune, "spare_bytes", lambda *_: 10_000)
-    monkeypatch.delattr(finetune, "Tuner")
-    with pytest.raises(InputError, match=r"Blending 8 support images.*--max-memory"):
+    monkeypatch.setattr(finetune.Tuner, "step", None)
+    with pytest.raises(InputError, match=r"8 support images in 3 classes.*--max-memory"):
         fine_tune(encoder_of(tiny_vit()), PLUS, IMAGES, LABELS)
 
 
@@ -124,33 +152,31 @@ def test_a_relative_radius_follows_each_features_length():
     torch.testing.assert_close(epsilon, torch.tensor([[0.5, 0], [10, 0], [0, 0]]))
 
 
-def test_repeating_a_class_gives_it_no_more_say():
-    support, rows = F.normalize(IMAGES.flatten(1)[:, :36]), [*range(8), 1, 6, 1, 6]
-    once, repeated = (Blend().readout(support[r], LABELS[r], 2) for r in (rows[:8], rows))
-    torch.testing.assert_close(repeated.tensors(), once.tensors())
+def test_a_centred_radius_ignores_what_the_features_have_in_common():
+    features = 100 + torch.tensor([[3.0, 4.0], [-3.0, -4.0], [0.0, 0.0]])
+    epsilon = RelativeWFRM(rho=0.1, centred=True).epsilon(lambda h: h[:, 0].sum(), features)
+    torch.testing.assert_close(epsilon, torch.tensor([[0.5, 0], [0.5, 0], [0, 0]]))
 
 
 @pytest.mark.parametrize(
-    "adapter", [PLUS.adapter, ETT(), ScaleShift(1, class_tokens=2), AllWeights()]
+    ("adapter", "blocks"), [(PLUS.adapter, 4), (ETT(), 4), (ScaleShift(1, 1), 3), (AllWeights(), 4)]
 )
 def test_a_blend_predicts_is_saved_and_is_exported_as_it_was_fitted(
-    adapter, tiny, toy_images, tmp_path
+    adapter, blocks, tiny, toy_images, tmp_path
 ):
     classifier = tiny(method=replace(PLUS, adapter=adapter)).fit(toy_images)
     model, pixels = classifier._model, torch.from_numpy(np.array(QUERIES))
-    features = encode(
-        encoder_of(model.backbone.model),
-        pixels,
-        model.adaptation.map(torch.Tensor.double),
-        taps=model.taps,
-    )
+    encoder = encoder_of(model.backbone.model)
+    tuned = F.normalize(encode(encoder, pixels, model.adaptation.map(torch.Tensor.double)))
+    features = torch.cat([tuned, tapped(encoder, model.taps, pixels)], dim=1)
     expected = model.readout.logits(features.float()).softmax(dim=1)
     np.testing.assert_allclose(classifier.predict_proba(QUERIES), expected, atol=1e-4)
     classifier.save(tmp_path / "model")
-    assert ModelFile.read(tmp_path / "model").format_version == 5
     loaded = FewShotClassifier.load(tmp_path / "model")
     np.testing.assert_array_equal(loaded.predict_proba(QUERIES), classifier.predict_proba(QUERIES))
     np.testing.assert_allclose(exported(loaded, tmp_path / "model.onnx"), expected, atol=2e-3)
+    nodes = onnx.load(tmp_path / "model.onnx").graph.node
+    assert sum(node.op_type == "Gelu" for node in nodes) == blocks
 
 
 def test_the_export_limit_counts_both_forms_of_a_blends_weights(
@@ -168,7 +194,8 @@ def test_the_export_limit_counts_both_forms_of_a_blends_weights(
 def test_the_feature_plot_shows_the_tuned_half_alone(toy_store, tiny_backbone):
     """Without a step, that is the frozen feature at length 1."""
     options = {"backbone": tiny_backbone, "image_size": 32, "way": 3, "shot": 1, "query": 2}
-    run = evaluate(toy_store, "wfrm-plus", 1, steps=0, precision="fp32", **options)
+    method = {"plus": replace(PLUS, adapter=LayerNorms())}
+    run = evaluate(toy_store, method, 1, steps=0, precision="fp32", **options)
     with Store(toy_store) as store:
         queries = Sampler(store, way=3, shot=1, query=2).episode(0).query_images
         pixels = decode(store, queries, 32)
@@ -199,9 +226,8 @@ def test_it_takes_no_rate_from_the_datasets_name(toy_store, tiny_backbone):
     ("make", "phrase"),
     [
         (lambda: Blend(frozen_share=1.5), "frozen_share"),
-        (lambda: Blend(layout_weight=-1), "layout_weight"),
-        (lambda: Blend(ridge=0), "ridge"),
-        (lambda: Blend(scale=float("nan")), "scale"),
+        (lambda: Blend(caution=float("nan")), "caution"),
+        (lambda: Schedule(momentum=1), "momentum"),
         (lambda: replace(PLUS, adapter=None, views=None), "needs an adapter"),
         (lambda: replace(PLUS, blend=0.3), "that is a Blend"),
         (lambda: choose_method("wfrm-plus", rho=10), "share of a feature's length"),

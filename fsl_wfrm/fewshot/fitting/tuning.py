@@ -146,6 +146,8 @@ class Tuning:
                 seed=seed,
                 max_memory=self.frozen.max_memory,
                 final=self.frozen.encoder,
+                groups=self.support.groups[rows],
+                identities=self.support.identities[rows],
                 on_step=advance,
             )
 

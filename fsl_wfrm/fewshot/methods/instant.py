@@ -116,7 +116,7 @@ class Instant:
         gains = self.scale * (1 + shrinkage / counts) / (1 + shrinkage / counts.mean())
         regression = Ridge(features, rows, scales, targets, ridge)
         return Solution(
-            regression, rows, labels[rows], groups[rows], shares, scales, shrinkage, gains
+            regression, rows, labels[rows], groups[rows], shares, scales, shrinkage, gains, crowding
         )
 
 
@@ -136,6 +136,8 @@ class Solution:
     shrinkage: float
     gains: Tensor
     """[way]: the factor of each class's scores."""
+    crowding: float
+    """Near 0 in a domain that the backbone knows, and near 1 in one that it does not."""
 
     def readout(self) -> LinearReadout:
         gains, regression = self.gains, self.regression

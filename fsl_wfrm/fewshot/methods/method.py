@@ -7,7 +7,7 @@ from typing import Any
 from fsl_wfrm.adapters.adapter import Adapter
 from fsl_wfrm.adapters.ett import ETT
 from fsl_wfrm.adapters.lora import LoRA
-from fsl_wfrm.adapters.scaleshift import ScaleShift
+from fsl_wfrm.adapters.scaleshift import ScaleShift, ScaleShiftOrNorms
 from fsl_wfrm.adapters.tsa import TSA
 from fsl_wfrm.adapters.weights import AllWeights, LayerNorms, NormsAndTokens
 from fsl_wfrm.backbones import Encoder
@@ -133,10 +133,10 @@ METHODS = {
     "fgsm-f": replace(_ETT, perturbation=FGSM()),
     "wfrm": replace(_ETT, perturbation=WFRM()),
     "wfrm-plus": Method(
-        LayerNorms(),
-        _COSINE,
-        RelativeWFRM(),
-        Schedule(steps=14, lr=2e-3, adapter_lr_ratio=1.0),
+        ScaleShiftOrNorms(),
+        Prototypes(scale=7.0, projection=False),
+        RelativeWFRM(centred=True),
+        _one_rate(4.5e-3, steps=14, adapter_weight_decay=0.0, momentum=0.7, anneal=True),
         Views(crop=0.25),
         Blend(),
     ),
