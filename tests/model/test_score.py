@@ -1,6 +1,8 @@
 import csv
 import io
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -8,9 +10,10 @@ from PIL import Image
 from sklearn import metrics
 
 from fsl_wfrm import DGModel, FewShotClassifier, InputError
-from fsl_wfrm.model.scorecard import calibration_error, reliability
+from fsl_wfrm.cli import main
+from fsl_wfrm.model.scorecard import Scorecard, calibration_error, reliability
 from tests.cli.test_fit import Page
-from tests.helpers import DATA, picture, write_classes, write_scenes
+from tests.helpers import DATA, picture, scene, write_classes, write_scenes
 
 NAMES = ["cat", "dog", "élan"]
 DG_MODEL = DATA / "v2/run/models/b/erm+wfrm/seed0.safetensors"
@@ -139,3 +142,35 @@ def test_one_class_is_enough(cli, toy_model, tmp_path):
     cat, dog, _ = cli("score", toy_model, images, "--format", "json").json()["classes"]
     assert cat == {"label": "cat", "images": 2, "precision": 100, "recall": 100}
     assert dog == {"label": "dog", "images": 0, "precision": None, "recall": None}
+
+
+def test_calibrating_into_another_model_spares_its_kept_images(cli, tiny, tmp_path):
+    ours, theirs = tmp_path / "ours", tmp_path / "theirs"
+    for first, model in ((0, ours), (10, theirs)):
+        support = write_scenes(tmp_path / str(first), objects=2, first=first)
+        tiny(method="instant", keep_images=True).fit(support).save(model)
+    before, images = theirs.read_bytes(), write_scenes(tmp_path / "test", objects=2, first=20)
+    cli("score", ours, images, "--calibrate-into", theirs).assert_refused("kept images")
+    assert theirs.read_bytes() == before
+    assert cli("score", ours, images, "--calibrate-into", ours).status == 0
+
+
+def test_calibrating_in_place_undoes_no_update(cli, tiny, tmp_path, monkeypatch):
+    model, support = tmp_path / "m", write_scenes(tmp_path / "support", objects=2)
+    tiny(method="instant", keep_images=True).fit(support).save(model)
+    (tmp_path / "more/c").mkdir(parents=True)
+    scene(99).save(tmp_path / "more/c/0.png")
+    update = ["fit", tmp_path / "more", "--update", model, "--out", model, "--recalibrate"]
+    calibrated = Scorecard.calibrated
+
+    with ThreadPoolExecutor() as pool:
+
+        def while_updating(*given):
+            pool.submit(main, list(map(str, update)))
+            time.sleep(1)
+            return calibrated(*given)
+
+        monkeypatch.setattr(Scorecard, "calibrated", while_updating)
+        images = write_scenes(tmp_path / "test", objects=2, first=20)
+        assert cli("score", model, images, "--calibrate-into", model).status == 0
+    assert FewShotClassifier.load(model).classes_.tolist() == ["a", "b", "c"]
