@@ -41,6 +41,12 @@ class Answers(np.ndarray[Any, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         return np.array, (self.tolist(), object)
 
+    def __repr__(self) -> str:
+        return repr(np.array(self.tolist(), object))
+
+    def __str__(self) -> str:
+        return str(np.array(self.tolist(), object))
+
     def __getitem__(self, key: Any) -> Any:
         item = super().__getitem__(key)
         if isinstance(item, np.ndarray):

@@ -1,5 +1,6 @@
 """The Python methods of a model, whether `fit`, `dg` or `export` made it. It imports no torch."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -22,6 +23,8 @@ from fsl_wfrm.settings import GROUPINGS
 
 if TYPE_CHECKING:
     from fsl_wfrm.model.model import Model, Predictor
+
+logger = logging.getLogger(__name__)
 
 
 class Classifier:
@@ -128,24 +131,32 @@ class Estimator(Classifier):
     def calibrate_on(self, X: Any, y: Any = None, groups: Any = None) -> Self:
         """Calibrate on labelled images that the model has not learned from.
 
-        `groups` names each image's object, or is "none", as in `fit`.
+        `groups` names each image's object, or is "folders" or "none", as in `fit`.
         """
-        model, is_grouped = self._fitted(), not (isinstance(groups, str) and groups == "none")
+        model, grouping = self._fitted(), groups if isinstance(groups, str) else "auto"
         model.require_classes()
-        if isinstance(groups, str):
-            require_choice("groups", groups, GROUPINGS)
+        require_choice("groups", grouping, GROUPINGS)
         given = None if groups is None or isinstance(groups, str) else as_groups(groups)
+        by_folder = grouping == "folders"
         if y is None and isinstance(X, str | os.PathLike):
-            by_folder = isinstance(groups, str) and groups == "folders"
-            X, y, listed = read_labelled(Path(X), known=model.classes, folder_groups=by_folder)
-            given = listed if given is None else given
-        card, count = Scorecard(model, is_grouped=is_grouped, keep_features=True), 0
+            if given is not None:
+                raise InputError(
+                    'With a path, give groups="folders", or a list with a column called "group".'
+                )
+            X, y, given = read_labelled(Path(X), known=model.classes, folder_groups=by_folder)
+        elif by_folder:
+            raise InputError('groups="folders" needs a path as `X`, and no labels.')
+        elif given is not None and y is None:
+            images_of(X)  # Refuses a loader that shuffles, whose order the groups cannot follow.
+        card, count = Scorecard(model, is_grouped=grouping != "none", keep_features=True), 0
         names = iter(given or ())
         for prediction, truth in self._labelled(X, y):
             card.add(prediction, truth, next(names, None))
             count += 1
         if given is not None and len(given) != count:
             raise InputError(f"There are {count} images but {len(given)} groups.")
+        for warning in card.warnings():
+            logger.warning(warning)
         return self._adopt(card.calibrated(model))
 
     def export(

@@ -8,11 +8,15 @@ import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
 from sklearn.linear_model import Ridge
+from torch.utils.data import DataLoader
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import ToTensor
 
 from fsl_wfrm import DGModel, FewShotClassifier, InputError
 from fsl_wfrm.images.probes import probes
+from fsl_wfrm.model.answers import Answers
 from fsl_wfrm.model.calibration import Calibration, HeldOut, Outline, fit_temperature
-from tests.helpers import DATA, DEVICES, picture, write_classes
+from tests.helpers import DATA, DEVICES, picture, write_classes, write_scenes
 
 CLASSES = ["cat", "dog", "élan"]
 
@@ -178,3 +182,25 @@ def test_the_support_set_cannot_calibrate_its_own_model(cli, toy_model, toy_imag
     result = cli("score", model, toy_images, "--calibrate-into", model)
     assert (result.status, "learned from all 8" in result.err) == (2, True)
     assert (tmp_path / toy_model.name).read_bytes() == toy_model.read_bytes()
+
+
+@pytest.mark.parametrize("classes", [("cat", "dog"), (3, 7), (0.0, 1.0)])
+def test_answers_with_a_rejected_image_can_be_printed(classes):
+    answers = Answers.of([1, None], classes)
+    assert str(answers) == f"[{classes[1]!r} None]"
+    assert f"{classes[1]!r}, None" in repr(answers)
+
+
+def test_groups_that_cannot_be_matched_to_the_images_are_refused(tiny, tmp_path, caplog):
+    classifier = tiny(method="instant").fit(write_scenes(tmp_path / "support", objects=2))
+    folder = write_scenes(tmp_path / "camera", objects=3, first=1)
+    paths, labels = sorted(folder.glob("*/*")), list("aaabbb")
+    shuffled = DataLoader(ImageFolder(folder, ToTensor()), shuffle=True)
+    with pytest.raises(InputError, match="With a path"):
+        classifier.calibrate_on(folder, groups=range(6))
+    with pytest.raises(InputError, match="needs a path"):
+        classifier.calibrate_on(paths, labels, groups="folders")
+    with pytest.raises(InputError, match="shuffle"):
+        classifier.calibrate_on(shuffled, groups=range(6))
+    classifier.calibrate_on(paths, labels, groups=range(6))
+    assert "Left out 2 image(s)" in caplog.text
