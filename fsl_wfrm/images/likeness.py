@@ -1,4 +1,4 @@
-"""Which images show one object, from their pixels alone. docs/trust.md states the rule."""
+"""Which images show one object, from their pixels alone. docs/fit.md states the rule."""
 
 import hashlib
 from collections.abc import Hashable, Sequence
@@ -42,6 +42,19 @@ def join(count: int, *keys: Sequence[Hashable]) -> Rows:
         first: dict[Hashable, int] = {}
         links += [(first.setdefault(k, row), row) for row, k in enumerate(own) if k is not None]
     return _components(count, *np.array(links).T)
+
+
+def group_images(
+    digests: Sequence[str],
+    thumbnails: Sequence[Pixels],
+    labels: Sequence[Hashable],
+    given: Sequence[str | None],
+) -> Rows:
+    """[N] groups, from 0 up, of exact copies, near-copies and images with one `given` group."""
+    # Exact copies take no part in the search, where they would raise the bar for the others.
+    _, rows, members = np.unique(digests, return_index=True, return_inverse=True)
+    found = find_groups([thumbnails[row] for row in rows], [labels[row] for row in rows])
+    return join(len(digests), given, found[members].tolist())
 
 
 def find_groups(thumbnails: Sequence[Pixels], labels: Sequence[Hashable] | None = None) -> Rows:
@@ -119,7 +132,7 @@ def short_hashes(thumbnails: Sequence[Pixels], groups: Rows) -> list[tuple[str, 
     """Each image's 128-bit hash, and in how many bits a near-copy's may differ from it.
 
     That reach stays well short of the nearest other object, in any pose, so that new objects are
-    not taken for copies where all images look alike.
+    not taken for copies where all images look alike. It is −1 if another object has the same hash.
     """
     details, reaches = Details(thumbnails), []
     signs, step = _signs(details.outlines), 1 + len(groups) // _RIVALS
@@ -127,7 +140,8 @@ def short_hashes(thumbnails: Sequence[Pixels], groups: Rows) -> list[tuple[str, 
         rows = np.arange(start, min(start + _BLOCK, len(signs)))
         distances = (_BITS - (_signs(details.posed(rows)) @ signs[::step].T).max(axis=1)) / 2
         distances[groups[rows, None] == groups[::step]] = _BITS
-        reaches += np.minimum(distances.min(axis=1) * 0.4, _REACH).astype(int).tolist()
+        nearest = distances.min(axis=1)
+        reaches += np.where(nearest > 0, np.minimum(0.4 * nearest, _REACH), -1).astype(int).tolist()
     hashes = [np.packbits(row > 0).tobytes().hex() for row in signs]
     return list(zip(hashes, reaches, strict=True))
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fsl_wfrm.errors import InputError, quoted
 from fsl_wfrm.images.labelled import Label
-from fsl_wfrm.images.likeness import Hashes, find_groups, image_digest, join, thumbnail
+from fsl_wfrm.images.likeness import Hashes, group_images, image_digest, join, thumbnail
 from fsl_wfrm.images.names import class_key
 from fsl_wfrm.images.pixels import Pixels
 from fsl_wfrm.model.estimate import Estimate
@@ -115,8 +115,9 @@ class Scorecard:
                 "of other objects, or add --groups none if these are no copies."
             )
         truths, _, _, digests, thumbnails, given = zip(*self._rows, strict=True)
-        links = (given, list(find_groups(thumbnails, truths))) if self._is_grouped else ()
-        return join(len(digests), digests, *links)
+        if self._is_grouped:
+            return group_images(digests, thumbnails, truths, given)
+        return join(len(digests), digests)
 
     def estimate(self) -> Estimate:
         return Estimate.of([row.is_right for row in self._rows], self.groups)

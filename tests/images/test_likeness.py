@@ -9,7 +9,14 @@ from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 from fsl_wfrm.images import likeness
 from fsl_wfrm.images.alignment import Details
 from fsl_wfrm.images.decoding import squash
-from fsl_wfrm.images.likeness import Hashes, find_groups, join, short_hashes, thumbnail
+from fsl_wfrm.images.likeness import (
+    Hashes,
+    find_groups,
+    group_images,
+    join,
+    short_hashes,
+    thumbnail,
+)
 from tests.helpers import encoded, scene
 
 
@@ -56,6 +63,20 @@ def test_a_hash_knows_copies_from_other_photographs(photos):
 
 def test_stored_hashes_keep_their_meaning():
     assert Hashes([("0f1248175cca8eecf5099a0b1b4cd03a", 3)]).has_near_copy(small(scene(0)))
+
+
+def test_a_hash_that_different_objects_share_marks_no_copy():
+    swatches = [np.full((64, 64), level, np.uint8) for level in (40, 90, 140)]
+    hashes = Hashes(short_hashes([*swatches[:2], small(scene(0))], np.arange(3)))
+    assert not hashes.has_near_copy(swatches[2])
+    assert hashes.has_near_copy(small(scene(0, copy=0).rotate(90)))
+
+
+def test_exact_copies_do_not_hide_near_copies():
+    images = [scene(0)] * 60 + [scene(1), noisy(scene(1)), scene(2)]
+    digests, given = ["same"] * 60 + list("abc"), [None] * 63
+    groups = group_images(digests, list(map(small, images)), [0] * 63, given)
+    assert groups.tolist() == [0] * 60 + [1, 1, 2]
 
 
 def test_blank_images_are_no_error():

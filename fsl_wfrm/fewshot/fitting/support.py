@@ -16,7 +16,7 @@ from fsl_wfrm.images.labelled import (
     report_unreadable,
     require_two_classes,
 )
-from fsl_wfrm.images.likeness import find_groups, image_digest, join, thumbnail
+from fsl_wfrm.images.likeness import group_images, image_digest, join, thumbnail
 from fsl_wfrm.images.options import AS_SAVED, Decoding
 from fsl_wfrm.images.pixels import Pixels, read_pixels, with_one_scale
 from fsl_wfrm.runtime.memory import spare_bytes
@@ -85,14 +85,17 @@ class SupportSet:
         _reorder(stack, list(order))
         stack = stack[: len(rows)]
         given = tuple(None if groups is None else groups[position] for position in positions)
-        links = (given, _near_copies(stack, indices, digests)) if is_grouped else ()
+        if is_grouped:
+            members = group_images(digests, list(map(thumbnail, stack)), indices, given)
+        else:
+            members = join(len(rows), digests)
         return cls(
             classes=tuple(classes),
             names=names,
             pixels=torch.from_numpy(stack),
             labels=torch.tensor(indices),
             identities=torch.from_numpy(np.unique(digests, return_inverse=True)[1]),
-            groups=torch.from_numpy(join(len(rows), digests, *links)),
+            groups=torch.from_numpy(members),
             given_groups=given,
             positions=positions,
             decoding=decoding,
@@ -111,13 +114,6 @@ class SupportSet:
 
     def digests(self) -> list[str]:
         return [image_digest(pixels) for pixels in self.pixels.numpy()]
-
-
-def _near_copies(pixels: Pixels, labels: Sequence[int], digests: Sequence[str]) -> list[int]:
-    """Each image's group. Exact copies take no part, so that they change nothing."""
-    _, rows, members = np.unique(digests, return_index=True, return_inverse=True)
-    groups = find_groups([thumbnail(pixels[row]) for row in rows], [labels[row] for row in rows])
-    return list(groups[members])
 
 
 def _allocate(count: int, size: int, max_memory: int | None) -> Pixels:
