@@ -1,4 +1,9 @@
-"""The command line. Commands import the library as they run, which keeps `--help` quick."""
+"""The command line. Commands import the library as they run, which keeps `--help` quick.
+
+A flag of one command is in that command's file, except that those which shape a model of `fit` are
+in `fewshot/fitting/flags.py`. Shared flags are in `options.py`, those of commands that run a model
+in `running.py`, and whole groups of them in `settings.py`, beside this package.
+"""
 
 import errno
 import io

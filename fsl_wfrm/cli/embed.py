@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 
 def embed(
-    model: running.Model,
+    model: running.ModelOrExport,
     images: running.Images,
     out: Annotated[Path, Option(metavar="FILE.npz", help="Gets the arrays paths and features.")],
     skip_unreadable: options.SkipUnreadable = False,

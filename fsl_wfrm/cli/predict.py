@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 def predict(
-    model: running.Model,
+    model: running.ModelOrExport,
     images: running.Images,
     style: running.Style = "table",
     top_k: running.TopK = 1,

@@ -1,4 +1,4 @@
-"""What the commands that run a model on images share."""
+"""The flags and the steps that the commands which run a model on images share."""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 FORMATS = ("table", "csv", "json")
 _KINDS = {".html": "an HTML page", ".npz": "a NumPy archive"}
 
-Model = Annotated[Path, Argument(help="A model file of `fit` or `dg`, or its ONNX export.")]
+ModelOrExport = Annotated[Path, Argument(help="A model file of `fit` or `dg`, or its ONNX export.")]
 Images = Annotated[list[Path], Argument(help="Image files, folders or zip archives.")]
 Style = Annotated[str, Option("--format", help=f"{', '.join(FORMATS)}.")]
 Precision = Annotated[

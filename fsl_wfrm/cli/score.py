@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 def score(
-    model: running.Model,
+    model: running.ModelOrExport,
     labelled: Annotated[
         Path, Argument(help="Class folders, a zip of them, or a CSV or TSV of paths and labels.")
     ],

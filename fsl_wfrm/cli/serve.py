@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 
 def serve(
-    model: running.Model,
+    model: running.ModelOrExport,
     host: Annotated[
         str, Option(help="The address to listen on. 0.0.0.0 lets in other machines, unchecked.")
     ] = "127.0.0.1",
