@@ -14,6 +14,7 @@ from fsl_wfrm.episodes.spec import split_name
 from fsl_wfrm.episodes.store import Store
 from fsl_wfrm.errors import InputError, require_integer
 from fsl_wfrm.images.decoding import squash
+from fsl_wfrm.settings import IMAGE_SIZE
 
 __all__ = ["StoreDataset"]
 
@@ -30,7 +31,7 @@ class StoreDataset(Dataset[tuple[Any, int]]):
         path: str | os.PathLike[str],
         split: str = "test",
         *,
-        image_size: int = 224,
+        image_size: int = IMAGE_SIZE,
         transform: Callable[[Image.Image], Any] | None = None,
     ) -> None:
         require_integer("image_size", image_size, 1)

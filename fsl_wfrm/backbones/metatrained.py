@@ -1,7 +1,6 @@
 """The weights that `metatrain` writes, with all that is needed to use them, as one file."""
 
 import json
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -15,12 +14,6 @@ from fsl_wfrm.errors import InputError, require_format
 
 FORMAT = "fsl-wfrm-backbone"
 FORMAT_VERSION = 1
-
-
-def is_backbone_file(path: Path) -> bool:
-    with suppress(safetensors.SafetensorError, OSError), safetensors.safe_open(path, "pt") as file:
-        return bool((file.metadata() or {}).get("format") == FORMAT)
-    return False
 
 
 @dataclass(frozen=True)

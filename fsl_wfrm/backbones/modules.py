@@ -42,9 +42,15 @@ def _convnet(architecture: Architecture, image_size: int) -> nn.Module:
     if side < 1:
         raise ValueError("it needs at least 16")
     return nn.Sequential(
-        *(nn.Conv2d(3, 32, 5), nn.MaxPool2d(2), nn.ReLU()),
-        *(nn.Conv2d(32, 64, 5), nn.MaxPool2d(2), nn.ReLU()),
-        *(nn.Flatten(), nn.Linear(64 * side * side, 64), nn.ReLU()),
+        nn.Conv2d(3, 32, 5),
+        nn.MaxPool2d(2),
+        nn.ReLU(),
+        nn.Conv2d(32, 64, 5),
+        nn.MaxPool2d(2),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(64 * side * side, 64),
+        nn.ReLU(),
     )
 
 

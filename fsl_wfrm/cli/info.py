@@ -101,20 +101,20 @@ def _model_facts(path: Path) -> Facts:
         own += [("held-out accuracy", Estimate.stored(training) or "unknown")]
         counts = zip(classes, training["images_per_class"], strict=True)
         classes = [f"{name} ({count} images)" for name, count in counts]
-    return [
+    is_embedded = file.has_backbone and not file.is_from_dg
+    facts: Facts = [
         ("model", path),
         ("format version", file.format_version),
         ("method", training["method"]),
-        (
-            "backbone",
-            backbone["name"]
-            + (" (embedded)" if file.group("backbone") and not file.is_from_dg else ""),
-        ),
-        *([("commit", backbone["commit"])] if backbone["commit"] else []),
-        *own,
-        *((key.replace("_", " "), v) for key, v in file.description["preprocessing"].items()),
-        ("calibrated", calibrated),
-        *([("reject", training["reject"])] if "reject" in training else []),
-        *([("support images", "kept in the file")] if file.group("kept") else []),
-        *(("class", name) for name in classes),
+        ("backbone", backbone["name"] + (" (embedded)" if is_embedded else "")),
     ]
+    if backbone["commit"]:
+        facts.append(("commit", backbone["commit"]))
+    facts += own
+    facts += [(key.replace("_", " "), v) for key, v in file.description["preprocessing"].items()]
+    facts.append(("calibrated", calibrated))
+    if "reject" in training:
+        facts.append(("reject", training["reject"]))
+    if file.group("kept"):
+        facts.append(("support images", "kept in the file"))
+    return facts + [("class", name) for name in classes]

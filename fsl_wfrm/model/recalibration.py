@@ -28,12 +28,13 @@ def recalibrated(
         )
     scores, embeddings, truth, members = map(torch.as_tensor, (logits, features, labels, groups))
     made_up = Predictor(model).outputs(torch.from_numpy(probes(model.image_size)))
-    earlier = float(model.calibration.temperature) if model.calibration else 1.0
+    # A calibrated model has divided its logits by this, and the new calibration starts without it.
+    temperature = float(model.calibration.temperature) if model.calibration else 1.0
     outline = Outline(embeddings, made_up["features"], [embeddings.shape[1]], truth)
-    held_out = HeldOut(earlier * scores, *outline.held_out(members), truth, members)
+    held_out = HeldOut(temperature * scores, *outline.held_out(members), truth, members)
     calibration = Calibration.fit(held_out, outline)
     training = model.training | {
         "calibrated_on": len(labels),
-        "rejection_is_weak": calibration.is_weak(outline, earlier * made_up["logits"]),
+        "rejection_is_weak": calibration.is_weak(outline, temperature * made_up["logits"]),
     }
     return replace(model, calibration=calibration, training=training)

@@ -80,7 +80,8 @@ class Domain:
                     return self._checked(fitted, scored, scored)
         order = generator(seed, "split", self.name).permutation(len(self.files))
         by_class = [order[self.labels[order] == label] for label in range(len(self.classes))]
-        fitted, scored = (np.sort(np.concatenate([c[i::2] for c in by_class])) for i in (0, 1))
+        fitted = np.sort(np.concatenate([rows[::2] for rows in by_class]))
+        scored = np.sort(np.concatenate([rows[1::2] for rows in by_class]))
         return self._checked(fitted, scored, scored)
 
     def _divide(self, rows: Rows, held: int, seed: int) -> tuple[Rows, Rows]:
