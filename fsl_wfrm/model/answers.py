@@ -23,7 +23,7 @@ class Answers(np.ndarray[Any, Any]):
         while stand_in in classes:
             stand_in = f"({stand_in})" if isinstance(stand_in, str) else stand_in - 1
         indices = np.array([len(classes) if index is None else index for index in choices], int)
-        answers = np.array([*classes, stand_in])[indices].view(cls)
+        answers: Answers = np.array([*classes, stand_in])[indices].view(cls)
         answers.stand_in = stand_in
         return answers
 
