@@ -49,8 +49,8 @@ def accuracies(episode: Episode, features: dict[int, Tensor], frozen: FrozenPass
     )
     scores = []
     for method in map(METHODS.get, PAIR):
-        fitted, read = frozen.fit(method, support, torch.tensor(episode.support_labels), queries)
-        guesses = fitted.logits(read).argmax(dim=1).numpy()
+        fitted = frozen.fit(method, support, torch.tensor(episode.support_labels))
+        guesses = fitted.logits(frozen.read_by(fitted, queries)).argmax(dim=1).numpy()
         scores.append(100 * float(np.mean(guesses == episode.query_labels)))
     return scores
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
+from fsl_wfrm.episodes.sampling import ALL_WAY
 from fsl_wfrm.episodes.store import Store, is_hdf5
 from fsl_wfrm.errors import InputError
 from fsl_wfrm.images.labelled import is_list
@@ -16,6 +17,7 @@ from fsl_wfrm.runtime.progress import OnProgress, ignore_progress
 
 ARRAY_SUFFIXES = (".pkl", ".pickle", ".npz")
 """Benchmarks come in such files, which are read from their folder."""
+SPLIT_FILE_PREFIX = "split_zhou_"
 
 
 def open_store(path: str | os.PathLike[str], progress: OnProgress = ignore_progress) -> Store:
@@ -26,6 +28,20 @@ def open_store(path: str | os.PathLike[str], progress: OnProgress = ignore_progr
     """
     path = Path(path)
     return _Converted(path, progress) if _is_source(path) else Store(path)
+
+
+def is_split_file(path: Path) -> bool:
+    return path.is_file() and path.match(f"{SPLIT_FILE_PREFIX}*.json")
+
+
+def source_for(protocol: str, path: Path) -> Path:
+    """Under the all-way protocol, a folder stands for the split file of CoOp's that it holds."""
+    if protocol != ALL_WAY or not path.is_dir():
+        return path
+    found = sorted(filter(is_split_file, path.iterdir()))
+    if len(found) > 1:
+        raise InputError(f"{path} has several split files. Give one, such as {found[0]}.")
+    return found[0] if found else path
 
 
 def require_outside(out: str | os.PathLike[str], sources: Iterable[str | os.PathLike[str]]) -> None:
@@ -48,7 +64,8 @@ def _is_source(path: Path) -> bool:
     if not path.is_file():
         return path.is_dir()
     is_zip = path.suffix.lower() == ".zip" or zipfile.is_zipfile(path)
-    return not is_hdf5(path) and (is_zip or is_list(path) or path.suffix in ARRAY_SUFFIXES)
+    lists_images = is_list(path) or is_split_file(path)
+    return not is_hdf5(path) and (is_zip or lists_images or path.suffix in ARRAY_SUFFIXES)
 
 
 class _Converted(Store):

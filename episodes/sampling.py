@@ -1,25 +1,34 @@
-"""Meta-Dataset's episode sampler (Triantafillou et al., 2020), and fixed ways and shots."""
+"""Meta-Dataset's episode sampler (Triantafillou et al., 2020), fixed sizes, and all-way."""
 
 import hashlib
 import json
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fsl_wfrm.episodes.imagesampling import Buffer, Disjoint, Uniform, subset
-from fsl_wfrm.episodes.spec import DatasetSpec, split_name
+from fsl_wfrm.episodes.spec import POOLED, DatasetSpec, split_name
 from fsl_wfrm.episodes.store import Store
 from fsl_wfrm.errors import InputError, require_choice, require_integer
 from fsl_wfrm.images.classfolders import SPLITS
 
 logger = logging.getLogger(__name__)
 
-PROTOCOLS = {"standard": (None, None), "varying-way-5-shot": (None, 5), "5-way-1-shot": (5, 1)}
+ALL_WAY = "all-way"
+PROTOCOLS = {
+    "standard": (None, None),
+    "varying-way-5-shot": (None, 5),
+    "5-way-1-shot": (5, 1),
+    ALL_WAY: (None, None),
+}
 """The way and the shot that each fixes."""
 IMAGE_SAMPLINGS = {"uniform": Uniform, "buffer": Buffer}
+
+EPISODES = 600
+ALL_WAY_EPISODES = 3
 
 MAX_LEAVES = 392
 
@@ -41,8 +50,8 @@ class Episode:
     index: int
     classes: tuple[str, ...]
     shots: tuple[int, ...]
-    query: int
-    """Query images per class."""
+    query: int | tuple[int, ...]
+    """Query images per class. Under the all-way protocol, each class has its own number."""
     support_images: tuple[int, ...]
     query_images: tuple[int, ...]
 
@@ -51,12 +60,17 @@ class Episode:
         return len(self.classes)
 
     @property
+    def is_all_way(self) -> bool:
+        return isinstance(self.query, tuple)
+
+    @property
     def support_labels(self) -> tuple[int, ...]:
         return tuple(label for label, shot in enumerate(self.shots) for _ in range(shot))
 
     @property
     def query_labels(self) -> tuple[int, ...]:
-        return tuple(label for label in range(self.way) for _ in range(self.query))
+        counts = self.query if isinstance(self.query, tuple) else (self.query,) * self.way
+        return tuple(label for label, count in enumerate(counts) for _ in range(count))
 
 
 class Sampler:
@@ -64,6 +78,9 @@ class Sampler:
 
     Whichever of `way`, `shot` and `query` is left open follows Meta-Dataset's rule. An episode
     keeps to the store's hierarchy of classes, if it has one, unless `flat` is set.
+
+    Under the all-way protocol, an episode draws `shot` training images of every class, and its
+    queries are all the images of `split`.
     """
 
     def __init__(
@@ -86,7 +103,14 @@ class Sampler:
         for flag, value, minimum in (("--way", way, 2), ("--shot", shot, 1), ("--query", query, 1)):
             if value is not None:
                 require_integer(flag, value, minimum)
-        if protocol != "standard":
+        if protocol == ALL_WAY:
+            if way or query or disjoint or image_sampling != "uniform" or not shot:
+                raise InputError(
+                    "--protocol all-way draws --shot training images of every class, and scores "
+                    "the whole split. Give --shot, and leave out --way, --query, --disjoint, "
+                    "--image-sampling and --paper."
+                )
+        elif protocol != "standard":
             if way or shot:
                 raise InputError(
                     f"--protocol {protocol} sets the way and the shot. Leave them out."
@@ -102,14 +126,21 @@ class Sampler:
         # The 1-shot protocol keeps the standard rule for queries, though more would fit.
         self._queries_take_half = shot is None or protocol == "5-way-1-shot"
         self._takes_whole_pools = way is None and not flat and bool(self._spec.graph.get(split))
-        self._pools = class_pools(self._spec, split, way, flat)
         self._sizes = [entry.size for entry in self._spec.classes]
-        self._require_enough_images()
+        self._whole: Episode | None = None
+        if protocol == ALL_WAY:
+            self._whole = _whole_split(self._spec, split, shot or 0)
+            split = "test"  # All its classes are there, so val and test get the same draws.
+        else:
+            self._pools = class_pools(self._spec, split, way, flat)
+            self._require_enough_images()
+            if self._spec.image_splits:
+                logger.warning(POOLED, self._spec.name)
         self._images = (Disjoint if disjoint else IMAGE_SAMPLINGS[image_sampling])(self._sizes)
         self._drawn = 0
         # Class names identify the dataset, so neither a file's name nor its other splits matter.
-        names = [self._spec.classes[index].name for index in self._spec.class_ids(split)]
-        self._key = hashlib.sha256(json.dumps([int(seed), names]).encode())
+        self.classes = [self._spec.classes[index].name for index in self._spec.class_ids(split)]
+        self._key = hashlib.sha256(json.dumps([int(seed), self.classes]).encode())
 
     def episode(self, index: int) -> Episode:
         """Episode `index`, counting from 0."""
@@ -119,8 +150,10 @@ class Sampler:
             raise InputError(f'"{self._spec.name}" has only {self._drawn} disjoint episodes.')
         return episode
 
-    def count(self, wanted: int) -> int:
+    def count(self, wanted: int | None = None) -> int:
         """How many of the first `wanted` episodes exist: all, unless disjoint ones run out."""
+        if wanted is None:
+            wanted = ALL_WAY_EPISODES if self._whole else EPISODES
         require_integer("--episodes", wanted, 1, maximum=100_000)  # `evaluate` holds them all.
         if not isinstance(self._images, Disjoint) or self._replay(wanted - 1):
             return wanted
@@ -148,6 +181,8 @@ class Sampler:
         # NumPy promises never to change RandomState's streams. It makes no such promise for
         # Generator, and published episodes must stay the same.
         random = np.random.RandomState(np.frombuffer(self._digest("episode", index), "<u4"))
+        if self._whole:
+            return replace(self._whole, index=int(index), support_images=self._training(random))
         class_ids = self._choose_classes(random)
         if not class_ids:
             return None
@@ -172,6 +207,10 @@ class Sampler:
             support_images=tuple(support_images),
             query_images=tuple(query_images),
         )
+
+    def _training(self, random: np.random.RandomState) -> tuple[int, ...]:
+        pools = [self._spec.images_from(index, "train") for index in range(len(self._sizes))]
+        return tuple(pool[i] for pool in pools for i in subset(random, len(pool), self._shot or 0))
 
     def _choose_classes(self, random: np.random.RandomState) -> list[int]:
         pools = self._pools
@@ -219,6 +258,35 @@ class Sampler:
                 f'Class "{smallest.name}" of "{self._spec.name}" has {smallest.size} images, but '
                 f"{shot} shots and {query} queries need {shot + query}. Add images{remedy}."
             )
+
+
+def _whole_split(spec: DatasetSpec, split: str, shot: int) -> Episode:
+    """An all-way episode that has no support images yet."""
+    if not spec.image_splits:
+        raise InputError(
+            f'--protocol all-way needs splits that share their classes, and "{spec.name}" has '
+            "none. Give a folder with train/ and test/, or a split_zhou_*.json. If this is a store "
+            "of such folders, or they were taken for a benchmark, convert them with --dataset "
+            "folders."
+        )
+    queries = [spec.images_from(index, split) for index in range(len(spec.classes))]
+    if split == "train" or not any(queries):
+        problem = "gives the support images" if split == "train" else "has no images"
+        raise InputError(f'The {split} split of "{spec.name}" {problem}. Choose another --split.')
+    for name, counts in spec.image_splits.items():
+        if counts["train"] < shot:
+            raise InputError(
+                f'Class "{name}" of "{spec.name}" has {counts["train"]} training images, but '
+                f"{shot} shots were requested. Add images or lower --shot."
+            )
+    return Episode(
+        index=0,
+        classes=tuple(entry.name for entry in spec.classes),
+        shots=(int(shot),) * len(queries),
+        query=tuple(map(len, queries)),
+        support_images=(),
+        query_images=tuple(image for own in queries for image in own),
+    )
 
 
 def class_pools(spec: DatasetSpec, split: str, way: int | None, flat: bool) -> list[list[int]]:

@@ -8,6 +8,11 @@ from typing import Any
 from fsl_wfrm.errors import require_choice
 from fsl_wfrm.images.classfolders import SPLIT_FOLDERS, SPLITS
 
+POOLED = (
+    'The splits of "%s" share classes. Only --protocol all-way keeps their images apart. For the '
+    "others, each class's images are pooled, and all go in the test split."
+)
+
 
 def split_name(name: str) -> str:
     """One of `SPLITS`, accepting Meta-Dataset's spelling too."""
@@ -41,6 +46,11 @@ class DatasetSpec:
     """For each split, the children of each inner node of its class hierarchy, as in ImageNet."""
     decoding: dict[str, Any] = field(default_factory=dict)
     """How its files become pictures, as `Decoding.stored` gives it."""
+    image_splits: dict[str, dict[str, int]] = field(default_factory=dict)
+    """Where the source's splits shared their classes: how many of a class's images came from each.
+
+    They lie in the order of `SPLITS`. Only the all-way protocol keeps them apart.
+    """
 
     @cached_property
     def starts(self) -> tuple[int, ...]:
@@ -49,6 +59,12 @@ class DatasetSpec:
 
     def class_ids(self, split: str) -> list[int]:
         return [index for index, entry in enumerate(self.classes) if entry.split == split]
+
+    def images_from(self, class_id: int, split: str) -> range:
+        """The indices of a class's images that came from one of the `image_splits`."""
+        counts = self.image_splits[self.classes[class_id].name]
+        start = self.starts[class_id] + sum(counts[own] for own in SPLITS[: SPLITS.index(split)])
+        return range(start, start + counts[split])
 
     def groups(self, split: str) -> dict[str, list[int]]:
         """The class ids of each superclass, or {} if the split has no hierarchy."""

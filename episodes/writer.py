@@ -50,9 +50,13 @@ def write_store(
             if len(offsets) - 1 != spec.starts[-1]:
                 raise ValueError(f"Expected {spec.starts[-1]} images, but got {len(offsets) - 1}.")
             header = asdict(spec)
-            if not spec.decoding:  # Fingerprints from before there was this key must stay valid.
+            # Fingerprints from before there were these two keys must stay valid.
+            del header["image_splits"]
+            if not spec.decoding:
                 del header["decoding"]
             digest.update(json.dumps(header | {"name": ""}, sort_keys=True).encode())
+            if spec.image_splits:
+                header["image_splits"] = spec.image_splits
             encoded = np.frombuffer(json.dumps(header).encode(), np.uint8)
             file.create_dataset("spec", data=encoded, fletcher32=True)
             # Fixed-length strings lie inside the checksummed records.

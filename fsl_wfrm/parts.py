@@ -11,6 +11,7 @@ from fsl_wfrm.dg.algorithms.base import Algorithm, descend
 from fsl_wfrm.fewshot.methods.blend import Blend
 from fsl_wfrm.fewshot.methods.choosing import choose_method
 from fsl_wfrm.fewshot.methods.deta import DETA, Regions
+from fsl_wfrm.fewshot.methods.gda import GDA
 from fsl_wfrm.fewshot.methods.heads import (
     EuclideanPrototypes,
     HeadState,
@@ -20,14 +21,18 @@ from fsl_wfrm.fewshot.methods.heads import (
 )
 from fsl_wfrm.fewshot.methods.instant import Instant
 from fsl_wfrm.fewshot.methods.method import Method
+from fsl_wfrm.fewshot.methods.names import InstantWithNames
 from fsl_wfrm.fewshot.methods.schedule import Schedule
+from fsl_wfrm.fewshot.methods.tipadapter import TipAdapter
 from fsl_wfrm.fewshot.methods.views import Views
+from fsl_wfrm.fewshot.methods.zeroshot import NamedHead, ZeroShot
 from fsl_wfrm.model.readout import CosineReadout, LinearReadout, Readout
 from fsl_wfrm.risk import Perturbation, RelativeWFRM
 
 __all__ = [
     "DETA",
     "ETT",
+    "GDA",
     "TSA",
     "Adaptation",
     "AdapterState",
@@ -39,11 +44,13 @@ __all__ = [
     "EuclideanPrototypes",
     "HeadState",
     "Instant",
+    "InstantWithNames",
     "LayerNorms",
     "Linear",
     "LinearReadout",
     "LoRA",
     "Method",
+    "NamedHead",
     "NormsAndTokens",
     "Perturbation",
     "Prototypes",
@@ -55,7 +62,9 @@ __all__ = [
     "ScaleShiftOrNorms",
     "Schedule",
     "Setup",
+    "TipAdapter",
     "Views",
+    "ZeroShot",
     "choose_method",
     "descend",
 ]

@@ -4,7 +4,7 @@ A field of a group is a flag of every command that `cli.expand.takes` the group,
 the function that the command calls. A flag of a single command is declared in its file in `cli/`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from os import PathLike
 from typing import Any, TypeVar
@@ -13,10 +13,14 @@ T = TypeVar("T")
 
 BACKBONE = "dinov2-small"
 IMAGE_SIZE = 224
-GROUPINGS = ("auto", "folders", "none")
 """For a backbone that has no fixed size of its own."""
+GROUPINGS = ("auto", "folders", "none")
 
 BACKBONES = f"{BACKBONE}, dino-vits16, a timm model, a Hugging Face repository, or a local path."
+PROMPT = "a photo of {}."
+
+Prompts = str | Sequence[str] | None
+OtherNames = str | PathLike[str] | Mapping[Any, str | Sequence[str]] | None
 
 
 def flag(default: T, help: str, metavar: str | None = None) -> T:
@@ -34,7 +38,7 @@ class Sampling:
     """Which episodes are drawn."""
 
     split: str = flag("test", "train, val or test.")
-    protocol: str = flag("standard", "standard, varying-way-5-shot or 5-way-1-shot.")
+    protocol: str = flag("standard", "standard, varying-way-5-shot, 5-way-1-shot or all-way.")
     way: int | None = flag(None, "Classes per episode. [default: Meta-Dataset's rule]")
     shot: int | None = flag(None, "Support images per class. [default: likewise]")
     query: int | None = flag(None, "Query images per class. [default: up to 10]")
@@ -53,6 +57,18 @@ class Pretrained:
     backbone: str | PathLike[str] = flag(BACKBONE, BACKBONES)
     image_size: int | None = flag(
         None, f"Pixels a side. [default: the backbone's if that is fixed, or else {IMAGE_SIZE}]"
+    )
+
+
+@dataclass(frozen=True)
+class Naming:
+    """How class names are put to a backbone's text tower."""
+
+    prompt: Prompts = flag(
+        None, f"A sentence with {{}} for the name. Repeat it for several. [default: {PROMPT}]"
+    )
+    names: OtherNames = flag(
+        None, "A table with the columns class and name, of other words for a class.", "FILE.csv"
     )
 
 

@@ -24,7 +24,7 @@ from fsl_wfrm.fewshot.methods.method import METHODS
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
-VIT_METHODS = [name for name in METHODS if name != "tsa"]
+VIT_METHODS = [name for name, own in METHODS.items() if name != "tsa" and not own.reads_names]
 
 
 def shared(name):

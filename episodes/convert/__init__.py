@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import IO
 
 from fsl_wfrm.episodes.convert.benchmarks import BENCHMARKS
+from fsl_wfrm.episodes.convert.coop import read_split_file
 from fsl_wfrm.episodes.convert.folders import read_folders, read_listed
 from fsl_wfrm.episodes.convert.pipeline import Conversion
 from fsl_wfrm.episodes.convert.raw import LAYOUTS
 from fsl_wfrm.episodes.convert.recognise import Found, as_named, find_datasets
 from fsl_wfrm.episodes.convert.source import Source
 from fsl_wfrm.episodes.convert.specs import Specs
-from fsl_wfrm.episodes.opening import ARRAY_SUFFIXES
-from fsl_wfrm.episodes.spec import split_name
+from fsl_wfrm.episodes.opening import ARRAY_SUFFIXES, SPLIT_FILE_PREFIX, is_split_file
+from fsl_wfrm.episodes.spec import POOLED, split_name
 from fsl_wfrm.episodes.store import Store
 from fsl_wfrm.errors import InputError, quoted, require_choice
 from fsl_wfrm.images.folders import open_folder
@@ -50,7 +51,7 @@ def convert(
     """Write a store, or a folder of them, and return `out`. docs/data.md lists the sources.
 
     Args:
-        source: A folder, a zip archive, or a CSV or TSV of paths and labels.
+        source: A folder, a zip archive, a CSV or TSV of paths and labels, or CoOp's JSON.
         out: The store to write. For Meta-Dataset's sources, or for several benchmarks, it may be a
             folder (a path with no suffix) to hold one for each. A store appears only once complete.
         dataset: Which standard dataset this is, or "folders" for plain class folders.
@@ -89,6 +90,8 @@ def convert(
             title = f'"{store.name}"{" (partial)" if store.spec.partial else ""}'
             counts = len(store.spec.classes), len(store)
             logger.info("Wrote %s to %s: %d classes, %d images.", title, path, *counts)
+            if store.spec.image_splits:
+                logger.warning(POOLED, store.name)
             for caveat in store.spec.caveats:
                 logger.warning('Reports will say of "%s" that %s.', store.name, caveat)
             is_own = dataset is None and not (store.spec.official or found.is_benchmark)
@@ -132,7 +135,8 @@ def convert_temporarily(source: Path, file: IO[bytes], progress: OnProgress) -> 
     """Write into `file` what `convert` would, with no flags, into a store named after `source`."""
     whole = Path(os.path.abspath(source))  # noqa: PTH100 (`resolve` would follow links.)
     datasets = _standard_datasets(source, None)
-    own = _own_dataset(source, whole.name if source.is_dir() else whole.stem, datasets)
+    name = whole.name if source.is_dir() else whole.stem.removeprefix(SPLIT_FILE_PREFIX)
+    own = _own_dataset(source, name, datasets)
     found, *others = [own] if own else datasets
     if others:
         raise InputError(
@@ -161,6 +165,8 @@ def _own_dataset(
     """The source as a user's own images, unless the `standard` datasets in it come first."""
     if is_list(source):
         return Found(name, str(source), lambda specs: read_listed(source, name, columns))
+    if is_split_file(source):
+        return Found(name, str(source), lambda specs: read_split_file(source, name))
     if not standard:
         return Found(name, str(source), lambda specs: read_folders(open_folder(source), name))
     if len(standard) == 1 and standard[0].gives_way:
@@ -188,7 +194,7 @@ def _preferring_meta_dataset(datasets: list[Found]) -> list[Found]:
 
 
 def _standard_datasets(source: Path, dataset: str | None) -> list[Found]:
-    if dataset == "folders" or (dataset is None and is_list(source)):
+    if dataset == "folders" or (dataset is None and (is_list(source) or is_split_file(source))):
         return []
     if source.suffix in ARRAY_SUFFIXES and source.is_file():
         raise InputError(

@@ -60,6 +60,9 @@ class Conversion:
         name = name or self.source.spec.name
         total, counts = sum(images.count for images in self.images), [0] * len(self.classes)
         decoding = dict(self.source.spec.decoding)
+        listed = self.source.spec.image_splits
+        origins = {label: Counter(own).elements() for label, own in listed.items()}
+        image_splits = {label: dict(own) for label, own in listed.items()}
 
         def encoded() -> Iterator[bytes]:
             work = partial(_prepare_batch, self.source.to_bytes, Decoding.of(**decoding))
@@ -69,8 +72,12 @@ class Conversion:
                 for results, seen in batches:
                     glances.update(seen)
                     for position, result in results:
+                        label = self.classes[position].name
+                        origin = next(origins[label]) if origins else None
                         if isinstance(result, UnreadableImage):
                             errors.append(result)
+                            if origin:
+                                image_splits[label][origin] -= 1
                         elif result is not None and (skip_unreadable or not errors):
                             counts[position] += 1
                             yield result
@@ -83,9 +90,11 @@ class Conversion:
             if not self.source.spec.official:
                 warn_of_losses(glances)
 
-        write_store(
-            out, lambda: replace(self._spec(counts), name=name, decoding=decoding), encoded()
-        )
+        def spec() -> DatasetSpec:
+            counted = self._spec(counts)
+            return replace(counted, name=name, decoding=decoding, image_splits=image_splits)
+
+        write_store(out, spec, encoded())
 
     def _spec(self, counts: Sequence[int]) -> DatasetSpec:
         spec, pairs = self.source.spec, list(zip(self.classes, counts, strict=True))

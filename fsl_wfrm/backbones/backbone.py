@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
 from torch import nn
 
-from fsl_wfrm.backbones.checkpoints import hash_tensor, hash_weights
+from fsl_wfrm.backbones.checkpoints import WeightsFile, hash_tensor, hash_weights
+from fsl_wfrm.backbones.hub import Config, Source
 from fsl_wfrm.backbones.plainvit import Conventions
 from fsl_wfrm.settings import IMAGE_SIZE
 
@@ -25,6 +27,22 @@ def square_side(size: int | Sequence[int]) -> int:
 
 
 @dataclass(frozen=True)
+class TextTower:
+    """Where one lies, with its tokenizer. `text.py` runs it."""
+
+    source: Source
+    config: Config
+    weights: Path
+    part: str = ""
+
+    def read(self) -> WeightsFile:
+        """Without the image tower's tensors."""
+        file = WeightsFile.read(self.weights, self.part)
+        own = {name: tensor for name, tensor in file.tensors.items() if "text_" in name}
+        return replace(file, tensors=own)
+
+
+@dataclass(frozen=True)
 class Backbone:
     name: str
     model: nn.Module
@@ -37,6 +55,7 @@ class Backbone:
     """Of its images, unless another is asked for. A model of a fixed size has its own."""
     commit: str | None = None
     """Of the Hub's repository that it came from."""
+    text_tower: TextTower | None = None
 
     def __post_init__(self) -> None:
         self.model.eval().requires_grad_(False)

@@ -14,7 +14,13 @@ from torch import Tensor, nn
 
 from fsl_wfrm.backbones import hub
 from fsl_wfrm.backbones.adaptation import Weights
-from fsl_wfrm.backbones.backbone import ANTIALIAS_BELOW, Architecture, Backbone, square_side
+from fsl_wfrm.backbones.backbone import (
+    ANTIALIAS_BELOW,
+    Architecture,
+    Backbone,
+    TextTower,
+    square_side,
+)
 from fsl_wfrm.backbones.checkpoints import WeightsFile, require_fit
 from fsl_wfrm.backbones.configs import pixels_of
 from fsl_wfrm.errors import InputError, first_line
@@ -25,6 +31,7 @@ _PROJECTED = {
     "clip_vision_model": "CLIPVisionModelWithProjection",
     "metaclip_2_vision_model": "MetaClip2VisionModelWithProjection",
 }
+_TEXT_TOWERS = {"clip": "CLIPTextModelWithProjection", "siglip": "SiglipTextModel"}
 # These were trained through their patches, so their pooler is untrained, stale or absent.
 _MEAN_PATCH = {
     "SiglipForImageClassification",
@@ -47,8 +54,9 @@ def load_transformers(
     With `pooler_output`, the feature is that even for a model that was trained on its patches.
     """
     name = str(source)
-    mean_patch = not pooler_output and bool(_MEAN_PATCH & set(config.get("architectures") or ()))
-    with _library(name) as library:
+    classifies_patches = bool(_MEAN_PATCH & set(config.get("architectures") or ()))
+    mean_patch = classifies_patches and not pooler_output
+    with using_transformers(name) as library:
         kind, settings = _image_tower(library, name, config, mean_patch)
         if file is None:
             path = hub.find_weights(source, *hub.weight_files(config))
@@ -70,7 +78,22 @@ def load_transformers(
     if mean_patch:
         architecture["mean_patch"] = True
         model.register_forward_hook(_pool_patches)
-    return Backbone(name, model, pixels_of(source, config), architecture, default_size=size)
+    text_tower = None
+    if config["model_type"] in _TEXT_TOWERS and not classifies_patches:
+        weights, part = (file.path, file.part) if file else (path, "")
+        place = source.absolute() if isinstance(source, Path) else source
+        text_tower = TextTower(place, config, weights.absolute(), part)
+    pixels = pixels_of(source, config)
+    return Backbone(name, model, pixels, architecture, default_size=size, text_tower=text_tower)
+
+
+def load_text_tower(library: Any, tower: TextTower) -> Any:
+    model_type = tower.config["model_type"]
+    whole = library.CONFIG_MAPPING[model_type].from_dict(_inert(tower.config))
+    kind, settings = getattr(library, _TEXT_TOWERS[model_type]), whole.text_config
+    if model_type == "clip":
+        settings.projection_dim = whole.projection_dim
+    return _load(str(tower.weights), kind, settings, _tower_weights(tower.read(), kind, settings))
 
 
 def _image_tower(library: Any, name: str, config: hub.Config, mean_patch: bool) -> tuple[Any, Any]:
@@ -136,7 +159,7 @@ def _default_size(model: Any) -> int:
 def build_transformers(
     architecture: Architecture, weights: Weights | None = None, name: str = ""
 ) -> nn.Module:
-    with _library(name) as library:
+    with using_transformers(name) as library:
         kind: Any = getattr(library, architecture["class"], None)
         if library.PreTrainedModel not in getattr(kind, "__mro__", ()):
             raise InputError(f'transformers has no model "{architecture["class"]}". Upgrade it.')
@@ -202,7 +225,7 @@ def _inert(settings: Any) -> hub.Config:
 
 
 @contextmanager
-def _library(name: str) -> Iterator[Any]:
+def using_transformers(name: str) -> Iterator[Any]:
     """transformers, without its progress bars and its reports of what we refuse or drop."""
     import transformers
     from transformers.utils import logging

@@ -28,7 +28,8 @@ def apply_config(context: typer.Context, path: Path | None) -> Path | None:
     # One file may serve several commands, so a key need only be a flag of one of them.
     group: Any = context.find_root().command
     known = {flag for command in group.commands.values() for flag in _flags(command)}
-    own, defaults = _flags(context.command), {}
+    own, defaults = _flags(context.command), dict[str, str | list[str]]()
+    repeatable = {parameter.name for parameter in context.command.params if parameter.multiple}
     for key, value in content.items():
         flag = key.replace("_", "-")
         if isinstance(value, dict):
@@ -43,7 +44,8 @@ def apply_config(context: typer.Context, path: Path | None) -> Path | None:
             if isinstance(value, str) and value.startswith("~/"):
                 value = Path(value).expanduser()
             # As text, so that a value is checked exactly as the flag's would be.
-            defaults[own[flag]] = ",".join(map(str, value if isinstance(value, list) else [value]))
+            items = list(map(str, value if isinstance(value, list) else [value]))
+            defaults[own[flag]] = items if own[flag] in repeatable else ",".join(items)
         else:
             command = context.info_name
             logger.warning('"%s" in %s is ignored: `%s` has no --%s.', key, path, command, flag)

@@ -12,7 +12,7 @@ from fsl_wfrm.cli.terminal import show_progress
 from fsl_wfrm.errors import InputError
 from fsl_wfrm.report.render import render
 from fsl_wfrm.runtime.atomic import is_of_kind
-from fsl_wfrm.settings import BACKBONE, BACKBONES, Hardware, Pretrained, Sampling
+from fsl_wfrm.settings import BACKBONE, BACKBONES, Hardware, Naming, Pretrained, Sampling
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def _refuse_models(stores: list[Path]) -> list[Path]:
     return stores
 
 
-@takes(Pretrained, Sampling, Hardware, without=("backbone",))
+@takes(Pretrained, Naming, Sampling, Hardware, without=("backbone",))
 def evaluate(
     stores: Annotated[
         list[Path], Argument(help="Stores, class folders, zips or lists.", callback=_refuse_models)
@@ -37,7 +37,7 @@ def evaluate(
     method: Annotated[
         str, Option(help=f"Methods to compare, separated by commas: {options.METHODS}")
     ] = "protonet,ett,fgsm-f,wfrm",
-    episodes: options.Episodes = 600,
+    episodes: options.Episodes = None,
     paper: options.Paper = False,
     resize: Annotated[
         str, Option(help="bicubic or bilinear. With tiny images, it can move scores by points.")

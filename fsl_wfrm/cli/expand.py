@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from fsl_wfrm.settings import Prompts
+
 Command = Callable[..., None]
 
 # A setting that Python may give in several forms is text on the command line.
@@ -40,6 +42,8 @@ def option(group: type, name: str) -> Any:
 
 def _flag(field: Field[Any]) -> Parameter:
     kind = field.type if field.type in _PARSED else str | None
+    if field.type == Prompts:  # A sentence may hold commas, so the flag is repeated.
+        kind = list[str] | None
     annotation = Annotated[kind, Option(**field.metadata)]  # type: ignore[valid-type]
     return Parameter(
         field.name, Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation

@@ -119,7 +119,7 @@ def _describe_model(start: "Start", model: "Model", reason: str | None) -> str:
     else:
         lines.append("Held-out accuracy: unknown, because no class has two groups.")
     if frozen and method != start.instant.name:
-        lines.append(f"  That of instant, for comparison: {frozen}")
+        lines.append(f"  That of {start.instant.name}, for comparison: {frozen}")
     if not model.is_calibrated:
         remedy = "--calibrate" if frozen else "images of two or more objects in a class"
         lines.append(f"The model is not calibrated, so it cannot --reject. That needs {remedy}.")

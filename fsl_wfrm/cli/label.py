@@ -8,7 +8,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from fsl_wfrm.cli import options
-from fsl_wfrm.settings import BACKBONE, BACKBONES
+from fsl_wfrm.cli.expand import option
+from fsl_wfrm.settings import BACKBONE, BACKBONES, Naming
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ def label(
     image_size: Annotated[
         int | None, Option(help="Pixels a side. [default: the project's, or as in fit]")
     ] = None,
+    prompt: Annotated[list[str] | None, option(Naming, "prompt")] = None,
     pixel_range: options.PixelRange = None,
     bands: options.Bands = None,
     device: options.Device = "auto",
@@ -64,6 +66,7 @@ def label(
             columns=columns,
             backbone=backbone,
             image_size=image_size,
+            prompt=prompt or None,
             pixel_range=pixel_range,
             bands=bands,
             device=device,

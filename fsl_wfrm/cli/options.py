@@ -19,18 +19,18 @@ Config = Annotated[
     ),
 ]
 
-Episodes = Annotated[int, Option(help="Episodes per dataset.")]
+Episodes = Annotated[int | None, Option(help="Episodes per dataset. [default: 600; all-way 3]")]
 Paper = Annotated[bool, Option(help="The paper's backbone, pixels, image sampling and rates.")]
 Seed = Annotated[int, option(Sampling, "seed")]
 Backbone = Annotated[str, option(Pretrained, "backbone")]
 METHODS = (
     "protonet, protonet-euclidean, instant, ett, fgsm-f, wfrm, wfrm-plus, dipa, ln-tune, lora, "
-    "linear-probe, pmf, full, url, tsa, deta. Add a perturbation as in lora+wfrm, or a setting "
-    "as in fgsm-f@rho=0.51."
+    "linear-probe, pmf, full, url, tsa, deta, zero-shot, instant+names, tip-adapter, gda. Add a "
+    "perturbation as in lora+wfrm, or a setting as in fgsm-f@rho=0.51."
 )
 _STEPS = "Fine-tuning steps.{} [default: the method's; 40 for wfrm]"
 _RATE = "Learning rate.{} [default: the method's; 0.001 for wfrm]"
-_RHO = "Perturbation radius.{} [default: 10; fgsm-f 0.01; wfrm-plus 0.4 of a feature's length]"
+_RHO = "Perturbation radius.{} [default: 10; fgsm-f 0.01; wfrm-plus 0.4 of the features' spread]"
 _ALPHA = "Weight of the perturbed loss.{} [default: 0.5]"
 Steps = Annotated[int | None, Option(help=_STEPS.format(""))]
 
@@ -42,7 +42,6 @@ RhoList = Annotated[str | None, Option(metavar="X,...", help=_RHO.format(_SWEEP)
 AlphaList = Annotated[str | None, Option(metavar="X,...", help=_ALPHA.format(_SWEEP))]
 
 Device = Annotated[str, option(Hardware, "device")]
-Precision = Annotated[str, option(Hardware, "precision")]
 SkipUnreadable = Annotated[
     bool, Option("--skip-unreadable", help="Go on without the images that cannot be read.")
 ]

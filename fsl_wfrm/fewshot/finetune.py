@@ -16,6 +16,7 @@ from fsl_wfrm.fewshot.chunks import Chunking
 from fsl_wfrm.fewshot.methods.heads import HeadState
 from fsl_wfrm.fewshot.methods.instant import Instant, instant_taps, require_room_to_solve
 from fsl_wfrm.fewshot.methods.method import Method
+from fsl_wfrm.fewshot.methods.zeroshot import NamedHead
 from fsl_wfrm.model.readout import Readout
 from fsl_wfrm.risk import wfrm_loss
 from fsl_wfrm.runtime.devices import own_random_stream, upload
@@ -105,7 +106,7 @@ class HeadTuner:
 
     def _started(self, support: Tensor) -> HeadState:
         if self.head is None:
-            assert not isinstance(self.method.head, Instant), "FrozenPass fits instant"
+            assert not isinstance(self.method.head, Instant | NamedHead), "FrozenPass fits these"
             head = self.method.head.start(support.detach(), self.labels, self.generator)
             self.head = require_kind("A head's `start`", head, HeadState).to(
                 support.device, support.dtype

@@ -1,5 +1,6 @@
 """One unadapted pass of each image, which all the methods without an adapter share."""
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from fsl_wfrm.backbones.adaptation import UNADAPTED
@@ -9,6 +10,8 @@ from fsl_wfrm.fewshot.chunks import Chunking
 from fsl_wfrm.fewshot.finetune import Fitted, fit_frozen
 from fsl_wfrm.fewshot.methods.instant import Instant, instant_taps
 from fsl_wfrm.fewshot.methods.method import Method
+from fsl_wfrm.fewshot.methods.names import InstantWithNames
+from fsl_wfrm.fewshot.methods.zeroshot import NamedHead
 
 
 class FrozenPass:
@@ -32,11 +35,32 @@ class FrozenPass:
     def tapped(self, features: Tensor) -> Tensor:
         return features[:, self.encoder.width :]
 
+    def read_by(self, fitted: Fitted, features: Tensor) -> Tensor:
+        """What the readout of a method without an adapter takes."""
+        if not fitted.taps:
+            return self.embeddings(features)
+        if fitted.taps == self.taps:
+            return self.tapped(features)
+        return F.normalize(self.embeddings(features))
+
     def fit(
-        self, method: Method, support: Tensor, labels: Tensor, queries: Tensor, seed: int = 0
-    ) -> tuple[Fitted, Tensor]:
-        """What a method without an adapter learns, and the columns of the queries that it reads."""
-        if isinstance(method.head, Instant):
-            readout = method.head.fit(self.tapped(support), self.widths, labels).readout()
-            return Fitted(UNADAPTED, readout, taps=self.taps), self.tapped(queries)
-        return fit_frozen(method, self.embeddings(support), labels, seed), self.embeddings(queries)
+        self,
+        method: Method,
+        support: Tensor,
+        labels: Tensor,
+        seed: int = 0,
+        names: Tensor | None = None,
+    ) -> Fitted:
+        """A method without an adapter. `names` are the classes' embeddings, if it reads them."""
+        head, taps = method.head, self.tapped(support)
+        if isinstance(head, NamedHead):
+            assert names is not None
+            readout = head.fit(F.normalize(self.embeddings(support)), labels, names)
+            return Fitted(UNADAPTED, readout, taps=(Tap("feature"),))
+        if not isinstance(head, Instant):
+            return fit_frozen(method, self.embeddings(support), labels, seed)
+        solution = head.fit(taps, self.widths, labels)
+        if isinstance(head, InstantWithNames):
+            assert names is not None
+            solution = head.with_names(solution, taps, names)
+        return Fitted(UNADAPTED, solution.readout(), taps=self.taps)

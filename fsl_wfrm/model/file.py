@@ -23,7 +23,7 @@ from fsl_wfrm.images.options import Decoding
 from fsl_wfrm.model.calibration import Calibration
 from fsl_wfrm.model.migrations import taps_of, upgrade
 from fsl_wfrm.model.model import KeptImages, Model
-from fsl_wfrm.model.readout import CosineReadout, LinearReadout, Readout
+from fsl_wfrm.model.readout import CacheReadout, CosineReadout, LinearReadout, Readout
 from fsl_wfrm.runtime.arguments import StrPath
 from fsl_wfrm.runtime.atomic import replacing
 
@@ -33,7 +33,7 @@ FORMAT_VERSION = 6
 
 def save_model(model: Model, path: Path, *, embed_backbone: bool = False) -> None:
     backbone, adaptation, readout = model.backbone, model.adaptation, model.readout
-    if readout is not None and type(readout) not in (CosineReadout, LinearReadout):
+    if readout is not None and type(readout) not in (CosineReadout, LinearReadout, CacheReadout):
         raise InputError(
             f"A model file cannot hold a {type(readout).__name__}. Export the model instead, or "
             "have its head give a CosineReadout or a LinearReadout."
@@ -161,6 +161,8 @@ class ModelFile:
         readout: Readout | None = None
         if scale is not None:
             readout = CosineReadout(tensors["prototypes"], tensors.get("projection"), scale)
+        elif "keys" in tensors:
+            readout = CacheReadout(**tensors)
         elif tensors:
             readout = LinearReadout(tensors["weight"], tensors.get("bias"))
         kept = None
@@ -190,19 +192,22 @@ class ModelFile:
             **stored["conventions"], mean=tuple(pixels["mean"]), std=tuple(pixels["std"])
         )
         name, commit, architecture = stored["name"], stored["commit"], stored["architecture"]
-        weights, size = self.group("backbone"), pixels["image_size"]
+        weights, size, text_tower = self.group("backbone"), pixels["image_size"], None
         if source is not None and self.is_from_dg and weights:
             raise InputError(f"{self.path} holds all its own weights. Leave out --backbone.")
         if source is not None or not weights:
             found = self._fetch_backbone(source, conventions)
             name, commit, weights = found.name, found.commit, found.model.state_dict()
+            text_tower = found.text_tower
         # Only the weights come from elsewhere. How they are used is in the file.
         if architecture is None:
             module: torch.nn.Module = build_vit(name, weights, conventions)
         else:
             with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
                 module = build_module(name, architecture, size, weights)
-        return Backbone(name, module, conventions, architecture, commit=commit)
+        return Backbone(
+            name, module, conventions, architecture, commit=commit, text_tower=text_tower
+        )
 
     def _fetch_backbone(self, source: StrPath | None, conventions: Conventions) -> Backbone:
         """The first backbone that has the stored fingerprint, of those that the file leads to."""

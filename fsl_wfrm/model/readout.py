@@ -54,3 +54,20 @@ class LinearReadout(Readout):
 
     def logits(self, features: Tensor) -> Tensor:
         return F.linear(features, self.weight, self.bias)
+
+
+@dataclass(frozen=True)
+class CacheReadout(Readout):
+    """Linear logits, and the votes of the keys by their nearness. Features have length 1."""
+
+    weight: Tensor
+    """[way, D]"""
+    keys: Tensor
+    """[N, D]"""
+    votes: Tensor
+    """[N, way]"""
+    sharpness: Tensor
+
+    def logits(self, features: Tensor) -> Tensor:
+        nearness = (self.sharpness * (F.linear(features, self.keys) - 1)).exp()
+        return F.linear(features, self.weight) + nearness @ self.votes

@@ -4,6 +4,8 @@ Shapes: N rows, D columns, V kernels.
 """
 
 import math
+from copy import copy
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -24,20 +26,28 @@ class Ridge:
         self, features: Tensor, rows: Tensor, scales: Tensor, targets: Tensor, penalty: float
     ) -> None:
         self._features, self._rows, self._scales = features, rows, scales
-        self._targets, self._penalty = targets, penalty
+        self._penalty = penalty
         self._parts = [slice(start, start + BLOCK) for start in range(0, len(rows), BLOCK)]
         self._centre = mean_of(features, rows)
         self._is_wide = len(rows) <= features.shape[1]
         self._factor = self._cholesky()
+        self._regress(targets)
 
-        centred = targets - targets.mean(dim=0)
+    def of(self, targets: Tensor) -> Self:
+        """The same regression of other targets, which shares this one's square matrix."""
+        other = copy(self)
+        other._regress(targets)
+        return other
+
+    def _regress(self, targets: Tensor) -> None:
+        self.targets, centred = targets, targets - targets.mean(dim=0)
         if self._is_wide:
             dual = self._solve(centred)
-            weight, self._residuals = self._weighted_sum(dual), penalty * dual
+            weight, self.residuals = self._weighted_sum(dual), self._penalty * dual
         else:
             weight = self._solve(self._weighted_sum(centred).T).T
-            self._residuals = centred - torch.cat([self._block(p) @ weight.T for p in self._parts])
-        self.weight = weight.mul_(scales).contiguous()
+            self.residuals = centred - torch.cat([self._block(p) @ weight.T for p in self._parts])
+        self.weight = weight.mul_(self._scales).contiguous()
         """[way, D], for features as they are given."""
         self.bias = targets.mean(dim=0) - self.weight @ self._centre
 
@@ -47,11 +57,11 @@ class Ridge:
         The hat matrix H takes targets to fitted values. A group's errors when it is held out are
         (I − H)⁻¹ times its residuals, for the group's own block of H.
         """
-        errors = torch.empty_like(self._targets)
+        errors = torch.empty_like(self.targets)
         for part in groups.argsort(stable=True).split(_whole_groups(groups.bincount().tolist())):
             freedom = self._freedom(part).mul_(groups[part, None] == groups[part])
-            errors[part] = torch.linalg.solve_ex(freedom, self._residuals[part]).result
-        return self._targets - errors
+            errors[part] = torch.linalg.solve_ex(freedom, self.residuals[part]).result
+        return self.targets - errors
 
     def _block(self, part: slice | Tensor) -> Tensor:
         return self._features[self._rows[part]].sub_(self._centre).mul_(self._scales)

@@ -27,7 +27,8 @@ _MARKERS = "osD^vP<>X*"
 
 def by_shot(score: Score) -> Iterable[tuple[int, float]]:
     """Each class's shots, and the accuracy on its queries."""
-    return ((k, 100 * n / score.query) for k, n in zip(score.shots, score.correct, strict=True))
+    classes = zip(score.shots, score.correct, score.queries, strict=True)
+    return ((shot, 100 * right / asked) for shot, right, asked in classes if asked)
 
 
 def by_way(score: Score) -> Iterable[tuple[int, float]]:

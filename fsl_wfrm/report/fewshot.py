@@ -69,6 +69,8 @@ def notes(run: Run, rows: Sequence[Row], interval: str) -> list[str]:
     sentences, setting = [], run.manifest.settings.get
     if any(row["ci95"] is not None for row in rows):
         sentences.append(interval_note(interval, "episodes"))
+    if run.is_all_way:
+        sentences.append(f"Every episode scores the whole {setting('split')} split.")
     if run.is_disjoint:
         sentences.append("Episodes share no image.")
         if not ((setting("way") and setting("shot")) or setting("protocol") == "5-way-1-shot"):

@@ -36,6 +36,10 @@ _NAMES = {
     **{name: name.upper() for name in ("wfrm", "fgsm", "fgsm-f", "pgd", "dipa", "url", "tsa")},
     **{f"{name}-pixels": f"{name.upper()} on pixels" for name in ("wfrm", "fgsm", "pgd")},
     "deta": "DETA",
+    "zero-shot": "Zero-shot",
+    "instant+names": "Instant + names",
+    "tip-adapter": "Tip-Adapter",
+    "gda": "GDA",
     # Algorithms of domain generalisation.
     **{name: name.upper() for name in ("erm", "sam", "ddaig", "dann", "rsc", "cad", "coral")},
     **{name: name.upper() for name in ("mldg", "swad")},

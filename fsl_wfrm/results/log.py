@@ -32,7 +32,8 @@ class Score:
     method: str
     index: int
     shots: tuple[int, ...]
-    query: int
+    query: int | tuple[int, ...]
+    """Under the all-way protocol, each class has its own number."""
     correct: tuple[int, ...]
     """How many of each class's `query` images were labelled correctly."""
     seconds: float
@@ -40,9 +41,13 @@ class Score:
     """Of episode 0's queries, for plotting."""
 
     @property
+    def queries(self) -> tuple[int, ...]:
+        return self.query if isinstance(self.query, tuple) else (self.query,) * len(self.correct)
+
+    @property
     def accuracy(self) -> float:
         """In percent."""
-        return 100 * sum(self.correct) / (self.query * len(self.correct))
+        return 100 * sum(self.correct) / sum(self.queries)
 
     @property
     def key(self) -> tuple[str, str, int]:
@@ -176,17 +181,19 @@ def _read(
 
 
 def _parse(fields: dict[str, Any]) -> Score:
+    query = fields["query"]
     score = Score(
         dataset=str(fields["dataset"]),
         method=str(fields["method"]),
         index=int(fields["index"]),
         shots=tuple(fields["shots"]),
-        query=int(fields["query"]),
+        query=tuple(map(int, query)) if isinstance(query, list) else int(query),
         correct=tuple(fields["correct"]),
         seconds=float(fields["seconds"]),
         features=fields.get("features"),
     )
-    if not (score.query and score.correct and all(0 <= n <= score.query for n in score.correct)):
+    counts = zip(score.correct, score.queries, strict=True)
+    if not (any(score.queries) and all(0 <= right <= asked for right, asked in counts)):
         raise ValueError("impossible counts")
     return score
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import groupby, islice
 from operator import sub
+from statistics import fmean
 from typing import Any
 
 from fsl_wfrm.errors import InputError, require_choice
@@ -25,6 +26,7 @@ class Run:
             pair: tuple(group) for pair, group in groupby(self.scores, lambda score: score.key[:2])
         }
         self.is_disjoint = bool(manifest.settings.get("disjoint"))
+        self.is_all_way = manifest.settings.get("protocol") == "all-way"
 
     def scores_of(self, dataset: str, method: str) -> tuple[Score, ...]:
         return self._grouped.get((dataset, method), ())
@@ -73,7 +75,7 @@ class Run:
             return {}
         row: Row = {"dataset": name, "method": method, "episodes": sum(map(len, groups))}
         samples = [[score.accuracy for score in own] for own in groups]
-        floors = [sampling_floor([(score.correct, score.query) for score in own]) for own in groups]
+        floors = [self._floor([(score.correct, score) for score in own]) for own in groups]
         row["accuracy"], row["ci95"] = mean_of_means(samples, interval, floors)
         if baseline is not None:
             gain = self.gain(datasets, method, baseline, interval)
@@ -92,9 +94,15 @@ class Run:
             if not pairs:
                 return None
             samples.append([a.accuracy - b.accuracy for a, b in pairs])
-            differences = [(list(map(sub, a.correct, b.correct)), a.query) for a, b in pairs]
-            floors.append(0 if method == baseline else sampling_floor(differences))
+            differences = [(list(map(sub, a.correct, b.correct)), a) for a, b in pairs]
+            floors.append(0 if method == baseline else self._floor(differences))
         return mean_of_means(samples, interval, floors)
+
+    def _floor(self, episodes: Sequence[tuple[Sequence[int], Score]]) -> float:
+        counted = [(counts, fmean(score.queries)) for counts, score in episodes]
+        if self.is_all_way:  # They all have the same queries, so more of them tell no more.
+            return fmean(sampling_floor([episode]) for episode in counted)
+        return sampling_floor(counted)
 
     def _pairs(self, dataset: str, method: str, baseline: str) -> list[tuple[Score, Score]]:
         base = {score.index: score for score in self.scores_of(dataset, baseline)}

@@ -40,14 +40,14 @@ def mean_of_means(
     return mean, max(half_width, math.hypot(*floors)) / len(samples)
 
 
-def sampling_floor(episodes: Sequence[tuple[Sequence[int], int]]) -> float:
+def sampling_floor(episodes: Sequence[tuple[Sequence[int], float]]) -> float:
     """The half-width, in percent, that the draw of the queries alone gives a mean over episodes.
 
-    Each episode has a count for each class, and its queries a class. For an accuracy the counts are
-    of right answers. For a gain they are differences of those, and so show the fewest queries on
-    which the two methods can have disagreed.
+    Each episode has a count for each class, and its mean number of queries a class. For an accuracy
+    the counts are of right answers. For a gain they are differences of those, and so show the
+    fewest queries on which the two methods can have disagreed.
     """
-    variance, queries = 0.0, 0
+    variance, queries = 0.0, 0.0
     for counts, query in episodes:
         size = query * len(counts)
         variance += (sum(map(abs, counts)) - sum(counts) ** 2 / size) / size**2
@@ -55,7 +55,7 @@ def sampling_floor(episodes: Sequence[tuple[Sequence[int], int]]) -> float:
     return max(100 * _Z * math.sqrt(variance) / len(episodes), rule_of_three(queries))
 
 
-def rule_of_three(trials: int) -> float:
+def rule_of_three(trials: float) -> float:
     """How common, in percent, something can be and yet not turn up once in so many trials."""
     return 100 * min(1, 3 / trials)
 

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +18,7 @@ from fsl_wfrm.backbones.encoder import Encoder
 from fsl_wfrm.episodes import Episode, Store
 from fsl_wfrm.errors import DivergenceError
 from fsl_wfrm.fewshot.evaluation.noise import mislabel
+from fsl_wfrm.fewshot.evaluation.wholesplit import WholeSplit
 from fsl_wfrm.fewshot.finetune import Fitted, fine_tune
 from fsl_wfrm.fewshot.frozen import FrozenPass
 from fsl_wfrm.fewshot.methods.instant import Instant
@@ -57,7 +58,9 @@ class Task:
 
     @property
     def images(self) -> tuple[int, ...]:
-        return self.episode.support_images + self.episode.query_images
+        """Those that are in memory together. A whole split goes through in batches."""
+        queries = () if self.episode.is_all_way else self.episode.query_images
+        return self.episode.support_images + queries
 
     @property
     def has_frozen(self) -> bool:
@@ -75,12 +78,14 @@ class Task:
 
     def other_passes(self, method: Method) -> int:
         """Starting the adapter, then encoding every image, which a blend does twice."""
-        return len(self.episode.support_images) + len(self.images) * (2 if method.blend else 1)
+        support, queries = len(self.episode.support_images), len(self.episode.query_images)
+        return support + (support + queries) * (2 if method.blend else 1)
 
 
 def count_passes(tasks: Sequence[Task]) -> int:
     """The work ahead, in passes of an image through the backbone: episodes vary a hundredfold."""
     frozen = {image for task in tasks if task.has_frozen for image in task.images}
+    frozen.update(next((task.episode.query_images for task in tasks if task.has_frozen), ()))
     return len(frozen) + sum(
         method.schedule.steps * task.passes_a_step(method) + task.other_passes(method)
         for task in tasks
@@ -116,9 +121,12 @@ class Scorer:
         max_memory: int | None,
         meter: Meter,
         resize: str = "squash",
+        names: Mapping[str, Tensor] | None = None,
     ) -> None:
+        """`names` has each class's embedding, if a method reads those."""
         self.store, self.tasks, self.encoder = store, tasks, encoder
         self.max_memory, self.meter, self.resize = max_memory, meter, resize
+        self.names = names
         self._features: dict[int, np.ndarray] = {}
         self._counted: set[int] = set()
         heads = (method.head for task in tasks for method in task.methods.values())
@@ -128,10 +136,13 @@ class Scorer:
         )
         row = self._frozen.columns * encoder.stream_dtype.itemsize
         self._capacity = min(_CACHE_BYTES, spare // 4) // row
+        shared = tasks[0].episode.query_images if tasks and tasks[0].episode.is_all_way else ()
+        self._whole = WholeSplit(shared, lambda batch: self._decode(batch)[1], self._encode)
 
     def __iter__(self) -> Iterator[Score]:
         ahead = episodes_ahead(self.encoder.device)
-        with closing(map_ahead(self._decode, self._wanted(), ahead)) as decoded:
+        decoded = map_ahead(self._decode, self._wanted(), ahead)
+        with closing(decoded), closing(self._whole):
             for number, (task, (indices, pixels), (_, kept)) in enumerate(
                 zip(self.tasks, decoded, self._caching(), strict=True), start=1
             ):
@@ -161,12 +172,16 @@ class Scorer:
     def _decode(self, indices: Sequence[int]) -> tuple[Sequence[int], Tensor]:
         return indices, decode(self.store, indices, self.encoder.image_size, self.resize)
 
+    def _encode(self, pixels: Tensor) -> Tensor:
+        features = self._frozen.encode(pixels)
+        self.meter.advance(len(pixels))
+        return features
+
     def _score(
         self, task: Task, indices: Sequence[int], pixels: Tensor, kept: set[int], where: str
     ) -> Iterator[Score]:
-        episode, support = task.episode, len(task.episode.support_images)
-        labels = torch.tensor(task.labels)
-        frozen = None
+        episode, frozen = task.episode, None
+        truth = torch.tensor(episode.query_labels)
         for name, method in task.methods.items():
             start = time.perf_counter()
             self.meter.note = f"{where}, {name}"
@@ -175,34 +190,46 @@ class Scorer:
                 if method.adapter is None:
                     if frozen is None:
                         frozen = self._frozen_features(task, indices, pixels, kept)
-                    fitted, queries = self._frozen.fit(
-                        method, frozen[:support], labels, frozen[support:], task.seed
-                    )
+                    fitted, queries = self._fit_frozen(method, task, frozen)
                 else:
-                    fitted, queries = self._tune(method, task, pixels, labels)
-                logits = fitted.logits(queries)
+                    fitted, queries = self._tune(method, task, pixels)
+                guesses, learned = self._guess(fitted, queries)
             except DivergenceError as error:
                 raise DivergenceError(
                     f'{name} failed on episode {episode.index} of "{self.store.name}". {error}'
                 ) from error
-            # The plot shows what was learned, without any taps after it.
-            queries = queries[:, : self.encoder.width * fitted.adaptation.class_tokens]
-            hits = logits.argmax(dim=1).cpu() == torch.tensor(episode.query_labels)
             yield Score(
                 dataset=self.store.name,
                 method=name,
                 index=episode.index,
                 shots=episode.shots,
                 query=episode.query,
-                correct=tuple(hits.view(episode.way, episode.query).sum(dim=1).tolist()),
+                correct=tuple(truth[guesses == truth].bincount(minlength=episode.way).tolist()),
                 seconds=round(time.perf_counter() - start, 4),
-                features=None if episode.index else _for_plotting(episode, queries),
+                features=None if episode.index else _for_plotting(episode, learned),
             )
 
-    def _tune(
-        self, method: Method, task: Task, pixels: Tensor, labels: Tensor
-    ) -> tuple[Fitted, Tensor]:
-        """What the method learns, and the queries' features under it."""
+    def _guess(self, fitted: Fitted, queries: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
+        """The queries' labels, and their features for the plot, without any taps after them."""
+        width, guesses, learned = self.encoder.width * fitted.adaptation.class_tokens, [], []
+        for batch in queries:
+            guesses.append(fitted.logits(batch).argmax(dim=1).cpu())
+            learned.append(batch[:, :width].to("cpu", copy=True))
+        return torch.cat(guesses), torch.cat(learned)
+
+    def _fit_frozen(
+        self, method: Method, task: Task, features: Tensor
+    ) -> tuple[Fitted, Iterable[Tensor]]:
+        """What the method learns, and batches of the queries' features as it reads them."""
+        episode, labels = task.episode, torch.tensor(task.labels)
+        names = torch.stack([self.names[own] for own in episode.classes]) if self.names else None
+        fitted = self._frozen.fit(method, features[: len(labels)], labels, task.seed, names)
+        batches = self._whole.features() if episode.is_all_way else [features[len(labels) :]]
+        return fitted, (self._frozen.read_by(fitted, batch) for batch in batches)
+
+    def _tune(self, method: Method, task: Task, pixels: Tensor) -> tuple[Fitted, Iterable[Tensor]]:
+        """Likewise, for a method with an adapter."""
+        labels = torch.tensor(task.labels)
         support = len(labels)
         fitted = fine_tune(
             self.encoder,
@@ -213,9 +240,9 @@ class Scorer:
             max_memory=self.max_memory,
             on_step=lambda: self.meter.advance(task.passes_a_step(method)),
         )
-        queries = fitted.features(self.encoder, pixels[support:], self.max_memory)
+        batches = self._whole.pixels() if task.episode.is_all_way else [pixels[support:]]
         self.meter.advance(task.other_passes(method))
-        return fitted, queries
+        return fitted, (fitted.features(self.encoder, batch, self.max_memory) for batch in batches)
 
     def _frozen_features(
         self, task: Task, indices: Sequence[int], pixels: Tensor, kept: set[int]
@@ -236,7 +263,9 @@ class Scorer:
 
 def _for_plotting(episode: Episode, queries: Tensor) -> dict[str, Any]:
     """The features of the first queries of the first classes."""
-    rows = queries.unflatten(0, (episode.way, episode.query))[:NAMED_CLASSES, :_PLOTTED_QUERIES]
-    labels = [label for label in range(len(rows)) for _ in rows[label]]
-    components = principal_components(rows.flatten(0, 1).cpu().numpy(), labels)
-    return {"classes": list(episode.classes[: len(rows)]), **components}
+    truth = torch.tensor(episode.query_labels)
+    shown = truth.unique()[:NAMED_CLASSES].tolist()
+    rows = [queries[truth == label][:_PLOTTED_QUERIES] for label in shown]
+    labels = [number for number, own in enumerate(rows) for _ in own]
+    components = principal_components(torch.cat(rows).numpy(), labels)
+    return {"classes": [episode.classes[label] for label in shown], **components}

@@ -1,16 +1,21 @@
 """Evaluating methods on the same episodes of one or more stores."""
 
+import hashlib
+import json
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from fsl_wfrm.backbones import Backbone, Encoder, load_backbone, make_encoder
 from fsl_wfrm.backbones.compiled import COMPILE_CHOICES, wants_compiling
+from fsl_wfrm.backbones.text import text_fingerprint
 from fsl_wfrm.episodes import Sampler, Store, open_store
-from fsl_wfrm.episodes.opening import require_outside
-from fsl_wfrm.episodes.sampling import PROTOCOLS, default_image_sampling
+from fsl_wfrm.episodes.opening import require_outside, source_for
+from fsl_wfrm.episodes.sampling import ALL_WAY, PROTOCOLS, default_image_sampling
 from fsl_wfrm.episodes.spec import split_name
 from fsl_wfrm.errors import InputError, require_choice
 from fsl_wfrm.fewshot.evaluation.episodes import Scorer, Task, count_passes
@@ -18,11 +23,13 @@ from fsl_wfrm.fewshot.evaluation.noise import require_attainable
 from fsl_wfrm.fewshot.methods import paper as preset
 from fsl_wfrm.fewshot.methods.choosing import PAPER, Methods, choose_rows
 from fsl_wfrm.fewshot.methods.method import SEEN_DATASETS, Method, require_runnable
+from fsl_wfrm.fewshot.methods.wording import Wording
 from fsl_wfrm.results import Run, load_run
 from fsl_wfrm.results.log import Score
 from fsl_wfrm.results.manifest import Manifest, describe_launch, size_as_begun, stored_setting
 from fsl_wfrm.results.recorder import Recorder
-from fsl_wfrm.runtime.arguments import Names, Numbers, StrPath, existing_paths, names
+from fsl_wfrm.runtime.arguments import Names, Numbers, StrPath, existing_paths
+from fsl_wfrm.runtime.arguments import names as listed
 from fsl_wfrm.runtime.devices import (
     PRECISIONS,
     choose_device,
@@ -34,7 +41,7 @@ from fsl_wfrm.runtime.devices import (
 from fsl_wfrm.runtime.memory import parse_size
 from fsl_wfrm.runtime.progress import Meter, OnProgress, ignore_progress
 from fsl_wfrm.runtime.shards import Shard
-from fsl_wfrm.settings import BACKBONE, Sampling, gather
+from fsl_wfrm.settings import BACKBONE, OtherNames, Prompts, Sampling, gather
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +49,7 @@ logger = logging.getLogger(__name__)
 def evaluate(
     stores: StrPath | Sequence[StrPath],
     methods: Methods = ("protonet", "ett", "fgsm-f", "wfrm"),
-    episodes: int = 600,
+    episodes: int | None = None,
     out: StrPath | None = None,
     *,
     paper: bool = False,
@@ -61,6 +68,8 @@ def evaluate(
     seen: Names | None = None,
     image_size: int | None = None,
     resize: str = "bicubic",
+    prompt: Prompts = None,
+    names: OtherNames = None,
     steps: Numbers | None = None,
     lr: Numbers | None = None,
     rho: Numbers | None = None,
@@ -84,9 +93,9 @@ def evaluate(
     sampling["split"] = split_name(split)
     sampling["image_sampling"] = image_sampling or default_image_sampling(paper, disjoint)
     lr = PAPER if paper and lr is None else lr
-    known = SEEN_DATASETS if seen is None else [n for n in names("--seen", seen) if n != "none"]
+    known = SEEN_DATASETS if seen is None else [n for n in listed("--seen", seen) if n != "none"]
     chosen = choose_rows(methods, known, sweep, steps=steps, lr=lr, rho=rho, alpha=alpha)
-    paths = existing_paths(stores)
+    paths, wording = existing_paths(stores), Wording(prompt, names)
     if not paths or not chosen:
         raise InputError("Give at least one store and one method.")
     if out is not None:
@@ -104,7 +113,11 @@ def evaluate(
     with own_modes(hardware), explaining_overflow(PRECISIONS[precision]), ExitStack() as stack:
         weights = load_backbone(backbone, image_size)  # First, since opening a folder decodes it.
         image_size = image_size or weights.default_size
-        opened = [stack.enter_context(open_store(path, progress)) for path in paths]
+        encoder = make_encoder(weights, image_size, hardware, PRECISIONS[precision])
+        for name, choice in chosen.items():
+            require_runnable(name, choice.method, encoder)
+        sources = [source_for(protocol, path) for path in paths]
+        opened = [stack.enter_context(open_store(path, progress)) for path in sources]
         _require_distinct_names(opened)
         samplers = {store.name: Sampler(store, **sampling) for store in opened}
         require_attainable(label_noise, shot or PROTOCOLS[protocol][1])
@@ -116,9 +129,12 @@ def evaluate(
         counts = {name: sampler.count(episodes) for name, sampler in samplers.items()}
         if paper:
             preset.explain_weights(weights)
-        encoder = make_encoder(weights, image_size, hardware, PRECISIONS[precision])
-        for name, choice in chosen.items():
-            require_runnable(name, choice.method, encoder)
+        described = {name: choice.describe() for name, choice in chosen.items()}
+        embedded: dict[str, dict[str, Tensor]] = {name: {} for name in samplers}
+        if named := [name for name, choice in chosen.items() if choice.method.reads_names]:
+            embedded = _embed_names(samplers, wording, encoder)
+            text_weights = text_fingerprint(weights)
+            described |= {name: described[name] | {"text_weights": text_weights} for name in named}
 
         settings = (
             sampling | _describe_inputs(weights, image_size, resizing) | {"precision": precision}
@@ -127,8 +143,8 @@ def evaluate(
             settings["label_noise"] = float(label_noise)
         manifest = Manifest.of(
             settings=settings,
-            datasets={store.name: _describe_data(store) for store in opened},
-            methods={name: choice.describe() for name, choice in chosen.items()},
+            datasets={store.name: _describe_data(store, protocol, wording) for store in opened},
+            methods=described,
             planned={name: dict.fromkeys(chosen, count) for name, count in counts.items()},
             launches=[_describe_launch(opened, weights, encoder, own)],
         )
@@ -156,7 +172,8 @@ def evaluate(
         scores: list[Score] = []
         keep = recorder.append if recorder else scores.append
         for store, tasks in zip(opened, work, strict=True):
-            for score in Scorer(store, tasks, encoder, memory_limit, meter, resizing):
+            own_names = embedded[store.name]
+            for score in Scorer(store, tasks, encoder, memory_limit, meter, resizing, own_names):
                 keep(score)
     return Run(manifest, scores) if out is None else load_run(out)
 
@@ -179,6 +196,17 @@ def _require_distinct_names(stores: Sequence[Store]) -> None:
                 f'{seen[store.name].path} and {store.path} are both named "{store.name}". Give '
                 "only one, or convert one again with another --name."
             )
+
+
+def _embed_names(
+    samplers: Mapping[str, Sampler], wording: Wording, encoder: Encoder
+) -> dict[str, dict[str, Tensor]]:
+    """By dataset, and then by class."""
+    wording.check_table(name for sampler in samplers.values() for name in sampler.classes)
+    sentences = [own for sampler in samplers.values() for own in wording.sentences(sampler.classes)]
+    logger.info('Reading the names of %d classes, as in "%s"', len(sentences), sentences[0][0])
+    rows = iter(wording.embed(encoder, sentences))
+    return {name: {own: next(rows) for own in s.classes} for name, s in samplers.items()}
 
 
 def _remaining_tasks(
@@ -207,14 +235,19 @@ def _describe_inputs(backbone: Backbone, image_size: int, resizing: str) -> dict
     }
 
 
-def _describe_data(store: Store) -> dict[str, Any]:
+def _describe_data(store: Store, protocol: str, wording: Wording) -> dict[str, Any]:
+    """The wording is kept here, since each dataset of a report may have its own."""
     spec = store.spec
-    return {
+    described = {
         "fingerprint": store.fingerprint,
         "official": spec.official,
         "partial": spec.partial,
         "caveats": spec.caveats,
     }
+    if protocol == ALL_WAY:
+        splits = json.dumps(spec.image_splits, sort_keys=True)
+        described["image_splits"] = hashlib.sha256(splits.encode()).hexdigest()
+    return described | wording.stated()
 
 
 def _describe_launch(

@@ -62,7 +62,7 @@ def choose(instant: Candidate, tuning: Tuning, seconds_an_image: float) -> tuple
         held_out = tuning.cross_validate(method, lambda part: not _could_win(_by_group(part), ours))
         assert held_out is not None
         theirs = _by_group(held_out)
-        comparison = _comparison(name, theirs, ours)
+        comparison = _comparison(name, theirs, instant.name, ours)
         if not _wins(theirs, ours):
             return instant, f"{comparison}, which does not show that {name} is better"
         tuned = tuning.fit(name, method, held_out, calibrate=True)
@@ -94,9 +94,9 @@ def _could_win(so_far: dict[int, float], ours: dict[int, float]) -> bool:
     return _wins(dict.fromkeys(ours, 1.0) | so_far, ours)
 
 
-def _comparison(name: str, theirs: dict[int, float], ours: dict[int, float]) -> str:
+def _comparison(name: str, theirs: dict[int, float], base: str, ours: dict[int, float]) -> str:
     tuned, frozen = (100 * sum(own[g] for g in theirs) / len(theirs) for own in (theirs, ours))
     return (
-        f"on the same {len(theirs)} held-out groups, {name} scored {tuned:.1f}% and instant "
+        f"on the same {len(theirs)} held-out groups, {name} scored {tuned:.1f}% and {base} "
         f"{frozen:.1f}%"
     )

@@ -30,7 +30,7 @@ from fsl_wfrm.model.predict import Floats, predict_all
 from fsl_wfrm.runtime.arguments import StrPath
 from fsl_wfrm.runtime.atomic import taking_turns
 from fsl_wfrm.runtime.devices import choose_device
-from fsl_wfrm.settings import BACKBONE, gather
+from fsl_wfrm.settings import BACKBONE, OtherNames, Prompts, gather
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +65,8 @@ class FewShotClassifier(Estimator, ClassifierMixin, TransformerMixin, BaseEstima
         *,
         backbone: StrPath = BACKBONE,
         image_size: int | None = None,
+        prompt: Prompts = None,
+        names: OtherNames = None,
         time_limit: float | None = None,
         steps: int | None = None,
         lr: float | None = None,
@@ -84,6 +86,8 @@ class FewShotClassifier(Estimator, ClassifierMixin, TransformerMixin, BaseEstima
         self.method = method
         self.backbone = backbone
         self.image_size = image_size
+        self.prompt = prompt
+        self.names = names
         self.time_limit = time_limit
         self.steps = steps
         self.lr = lr
@@ -189,6 +193,7 @@ class FewShotClassifier(Estimator, ClassifierMixin, TransformerMixin, BaseEstima
         flags = stored_flags(model)
         flags.update(backbone=model.backbone.name, reject=model.reject)
         flags.pop("groups", None)
+        flags.pop("validate", None)
         classifier = cls(**flags, device=device)
         classifier._was_embedded, classifier.suspects_ = file.has_backbone, None
         return classifier._adopt(model)

@@ -1,5 +1,6 @@
 """From a user's images to a model: read them, fit `instant`, and go further only if asked."""
 
+import logging
 import re
 import time
 from collections.abc import Sequence
@@ -23,13 +24,21 @@ from fsl_wfrm.fewshot.fitting.tuning import Candidate, Tuning
 from fsl_wfrm.fewshot.fitting.updating import (
     keep,
     require_same_pixels,
+    require_text_tower,
     require_updatable,
     with_kept_images,
 )
 from fsl_wfrm.fewshot.frozen import FrozenPass
 from fsl_wfrm.fewshot.methods.choosing import choose_method
-from fsl_wfrm.fewshot.methods.instant import POOLED_TAPS, Instant, require_room_to_solve
+from fsl_wfrm.fewshot.methods.instant import (
+    POOLED_TAPS,
+    Instant,
+    Solution,
+    require_room_to_solve,
+)
 from fsl_wfrm.fewshot.methods.method import METHODS, Method, require_runnable
+from fsl_wfrm.fewshot.methods.names import InstantWithNames
+from fsl_wfrm.fewshot.methods.wording import Wording
 from fsl_wfrm.images.labelled import Label, Labelled, is_list, read_labelled
 from fsl_wfrm.images.likeness import short_hashes, thumbnail
 from fsl_wfrm.images.options import Decoding
@@ -45,8 +54,11 @@ from fsl_wfrm.runtime.progress import Meter, OnProgress, ignore_progress
 from fsl_wfrm.settings import GROUPINGS
 from fsl_wfrm.version import __version__
 
+logger = logging.getLogger(__name__)
+
 CUSTOM = "custom"
-_KEPT_FLAGS = ("precision", "calibrate", "time_limit", "groups")
+_NAMED = "instant+names"
+_KEPT_FLAGS = ("precision", "validate", "calibrate", "time_limit", "groups")
 
 
 @dataclass(frozen=True)
@@ -58,7 +70,10 @@ class Start:
     """[B, columns] of the `FrozenPass`."""
     probes: Tensor
     instant: Candidate
+    """With the class names, if they were asked for or `auto` found that they help."""
     review: Review
+    on_names: str | None
+    """What `auto` found of them."""
 
 
 class Fitter:
@@ -76,6 +91,8 @@ class Fitter:
         self.name = CUSTOM if isinstance(name, Method) else name
         self.method = _checked_method(settings, name)
         self.decoding = Decoding.of(settings.pixel_range, settings.bands)
+        self._wording = Wording(settings.prompt, settings.names)
+        self._names: dict[tuple[Label, ...], Tensor | None] = {}
         device, limit = choose_device(settings.device), parse_size(settings.max_memory)
         self._precision = choose_precision(settings.precision, device)
         self._host_limit = limit if device.type != "cuda" else None
@@ -84,6 +101,9 @@ class Fitter:
             self.image_size = int(settings.image_size or self.backbone.default_size)
             encoder = make_encoder(self.backbone, self.image_size, device)
             require_runnable(self.name, self.method, encoder)
+            lacking = METHODS[_NAMED].lacks(encoder)
+            if lacking and settings.method == "auto" and self._wording.stated():
+                raise InputError(f"--prompt and --names need a --backbone with {lacking}.")
             self.frozen = FrozenPass(encoder, with_taps=True, max_memory=limit)
         self._earlier: Model | None = None
         self._calibrate = bool(settings.calibrate)
@@ -96,6 +116,8 @@ class Fitter:
         require_updatable(model, recalibrate=recalibrate)
         decoding = Decoding.of(settings.pixel_range, settings.bands)
         require_same_pixels(model, settings.image_size, decoding)
+        if settings.method == "auto" or _checked_method(settings, settings.method).reads_names:
+            require_text_tower(model)
         fitter = cls(replace(settings, image_size=model.image_size), model.backbone)
         fitter._earlier, fitter.decoding = model, model.decoding
         fitter._calibrate |= model.is_calibrated
@@ -141,44 +163,84 @@ class Fitter:
             progress=self.progress,
         )
 
+    def names_of(self, classes: Sequence[Label]) -> Tensor | None:
+        """The embeddings of the classes' names, if the method reads them or `auto` can try them."""
+        may_try = self.settings.method == "auto" and self.backbone.text_tower is not None
+        if (self.method.reads_names or may_try) and tuple(classes) not in self._names:
+            wording, encoder, found = self._wording, self.frozen.encoder, None
+            try:
+                wording.check_table(classes)
+                with own_modes(encoder.device):
+                    found = wording.embed(encoder, wording.sentences(classes))
+            except InputError as error:
+                were_used = self._earlier and "wording" in self._earlier.training
+                if self.method.reads_names or wording.stated() or were_used:
+                    raise
+                logger.warning("The class names are left out. %s", error)
+            self._names[tuple(classes)] = found
+        return self._names.get(tuple(classes))
+
     def start(self, support: SupportSet, features: Tensor | None = None) -> Start:
         """Fit `instant`, and review the support set. It is encoded unless `features` are given."""
+        names = self.names_of(support.classes)  # First, since it is quicker to fail.
         with own_modes(self.frozen.encoder.device):
             features = self._encode(support) if features is None else features
             made_up, taps = self._encode_probes(), self.frozen.tapped(features)
-            instant, found = self._fit_instant(support, taps, self.frozen.tapped(made_up))
+            name, solution, on_names = self._solve(support, taps, names)
+            instant, found = self._check(support, name, solution, taps, self.frozen.tapped(made_up))
         if self._calibrate and instant.held_out is None:
             raise InputError(
                 "Calibrating holds images out, so it needs a class with images of two different "
                 "objects, and is best with five of each. Add images, or leave out --calibrate. "
                 "If different objects were taken for near-copies, add --groups none."
             )
-        return Start(support, features, made_up, instant, found)
+        return Start(support, features, made_up, instant, found, on_names)
 
     def finish(self, start: Start) -> tuple[Model, str | None]:
         """The model that the settings ask for, and why `auto` chose its method, if it did."""
         settings, kept, reason = self.settings, start.instant, None
+        names = self.names_of(start.support.classes)
         tuning = Tuning(
-            start.support, self.frozen, start.features, start.probes, settings, self.progress
+            start.support, self.frozen, start.features, start.probes, settings, self.progress, names
         )
         with own_modes(self.frozen.encoder.device):
             if settings.method == "auto":
                 kept, reason = auto.choose(start.instant, tuning, self._seconds_an_image)
+                if start.on_names and kept is start.instant:
+                    reason = f"{start.on_names}, and {reason}"
             elif self.method is not start.instant.method:
                 is_checked = settings.validate or self._calibrate
                 held_out = tuning.cross_validate(self.method) if is_checked else None
                 kept = tuning.fit(self.name, self.method, held_out, calibrate=self._calibrate)
         return self._model(start.support, kept), reason
 
-    def _fit_instant(
-        self, support: SupportSet, taps: Tensor, made_up: Tensor
-    ) -> tuple[Candidate, Review]:
-        """With the user's own constants, if their method is an `Instant`."""
-        name, method, head = self.name, self.method, self.method.head
+    def _solve(
+        self, support: SupportSet, taps: Tensor, names: Tensor | None
+    ) -> tuple[str, Solution, str | None]:
+        """`instant` or the user's own `Instant`, by name, and what `auto` finds of the names."""
+        name, head = self.name, self.method.head
         if not isinstance(head, Instant):
-            name, method, head = "instant", METHODS["instant"], Instant()
+            name, head = "instant", Instant()
+        labels, widths = support.labels, self.frozen.widths
+        solution = head.fit(taps, widths, labels, support.groups, support.identities)
+        if names is not None and isinstance(head, InstantWithNames):
+            return name, head.with_names(solution, taps, names), None
+        if names is None or self.settings.method != "auto":
+            return name, solution, None
+
+        named = InstantWithNames().with_names(solution, taps, names)
+        right = int((named.cosines.targets.argmax(dim=1) == named.labels).sum())
+        alone = f"(alone they label {right} of {len(named.labels)} images correctly)"
+        if named.is_helped():
+            return _NAMED, named, f"the class names help {alone}"
+        return name, solution, f"the class names are not seen to help {alone}"
+
+    def _check(
+        self, support: SupportSet, name: str, solution: Solution, taps: Tensor, made_up: Tensor
+    ) -> tuple[Candidate, Review]:
+        """Hold out each group, calibrate on that, and review the support set."""
+        method = self.method if name == self.name else METHODS[name]
         labels, groups, widths = support.labels, support.groups, self.frozen.widths
-        solution = head.fit(taps, widths, labels, groups, support.identities)
         fitted = Fitted(UNADAPTED, solution.readout(), taps=self.frozen.taps)
         rows, logits = solution.held_out()
         if not len(rows):
@@ -230,6 +292,8 @@ class Fitter:
             "rejection_is_weak": kept.rejection_is_weak,
             "version": __version__,
         }
+        if kept.method.reads_names or self._wording.stated():
+            training["wording"] = self._wording.stated()
         if self._earlier and self._earlier.reject is not None:
             training["reject"] = self._earlier.reject
         flags = {key: getattr(settings, key) for key in _KEPT_FLAGS}

@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from fsl_wfrm.settings import Hardware, Pretrained, flag
+from fsl_wfrm.settings import Hardware, Naming, Pretrained, flag
 
 if TYPE_CHECKING:
     from fsl_wfrm.fewshot.methods.method import Method
 
 
 @dataclass(frozen=True)
-class FitSettings(Hardware, Pretrained):
+class FitSettings(Hardware, Naming, Pretrained):
     method: "str | Method" = flag(  # noqa: RUF009
         "auto",
-        "auto is instant, unless fine-tuning proves better. Or give any method of `evaluate`, "
-        "such as instant, protonet, wfrm or wfrm-plus.",
+        "auto is instant, unless the class names or fine-tuning prove better. Or give any method "
+        "of `evaluate`, such as instant, protonet, wfrm or wfrm-plus.",
     )
     groups: str = flag(
         "auto",

@@ -70,6 +70,8 @@ class Tuning:
     """Like the support set's `features`, they are rows of the frozen pass."""
     settings: FitSettings
     progress: OnProgress
+    names: Tensor | None = None
+    """The embedding of each class's name, for a method that reads them."""
 
     def fit(
         self, name: str, method: Method, held_out: HeldOut | None, *, calibrate: bool
@@ -114,7 +116,7 @@ class Tuning:
     def _outline(self, method: Method, fitted: Fitted, rows: Tensor, labels: Tensor) -> Outline:
         encoder = self.frozen.encoder
         if method.adapter is None:
-            made_up = self.frozen.embeddings(self.probes)
+            made_up = self.frozen.read_by(fitted, self.probes)
         else:
             pixels = torch.from_numpy(probes(encoder.image_size))
             made_up = fitted.features(encoder, pixels, self.frozen.max_memory)
@@ -123,7 +125,7 @@ class Tuning:
 
     def _encode(self, method: Method, fitted: Fitted, rows: Tensor | slice) -> Tensor:
         if method.adapter is None:
-            return self.frozen.embeddings(self.features)[rows]
+            return self.frozen.read_by(fitted, self.features)[rows]
         pixels = self.support.pixels[rows]
         return fitted.features(self.frozen.encoder, pixels, self.frozen.max_memory)
 
@@ -132,6 +134,9 @@ class Tuning:
             meter.advance(len(labels))
 
         seed = int(self.settings.seed)
+        if self.names is not None and method.reads_names:
+            names = self.names[self.support.labels[rows].unique()]
+            return self.frozen.fit(method, self.features[rows], labels, seed, names)
         if method.adapter is None:
             features = self.frozen.embeddings(self.features)[rows]
             return fit_frozen(method, features, labels, seed, advance)

@@ -51,6 +51,15 @@ def require_updatable(model: Model, *, recalibrate: bool) -> None:
         )
 
 
+def require_text_tower(model: Model) -> None:
+    if "wording" in model.training and model.backbone.text_tower is None:
+        raise InputError(
+            "The model reads its class names, and its file holds no text tower to read them again. "
+            f'Give the whole backbone with --backbone, as in --backbone "{model.backbone.name}", '
+            "or leave the names out with --method instant."
+        )
+
+
 def require_same_pixels(model: Model, image_size: int | None, decoding: Decoding) -> None:
     if image_size not in (None, model.image_size) or decoding.stated() != model.decoding.stated():
         raise InputError(
@@ -80,8 +89,10 @@ def require_nothing_lost(path: Path, digests: Collection[str]) -> None:
 
 def stored_flags(model: Model) -> dict[str, Any]:
     """The flags of `fit` that made this model, as far as it has them."""
-    method = model.training["method"]  # instant is calibrated without the flag.
-    flags = {"method": method, "calibrate": model.is_calibrated and method != "instant"}
+    method = model.training["method"]
+    needs_flag = method not in ("instant", "instant+names")  # They are calibrated without it.
+    flags = {"method": method, "calibrate": model.is_calibrated and needs_flag}
+    flags |= model.training.get("wording", {})
     flags |= {"image_size": model.image_size, "keep_images": model.kept is not None}
     flags |= {"pixel_range": model.decoding.pixel_range, "bands": model.decoding.bands}
     return {**flags, **model.training["settings"], **(model.kept.flags if model.kept else {})}

@@ -19,6 +19,7 @@ from fsl_wfrm.fewshot.labelling.labels import Labels
 from fsl_wfrm.fewshot.labelling.learning import Guess, Guesses, Learned
 from fsl_wfrm.fewshot.labelling.pool import list_images
 from fsl_wfrm.fewshot.labelling.storage import Storage, relative
+from fsl_wfrm.fewshot.methods.wording import Wording
 from fsl_wfrm.images.options import Decoding
 from fsl_wfrm.images.pixels import with_one_scale
 from fsl_wfrm.inspection.listing import list_predictions
@@ -27,7 +28,7 @@ from fsl_wfrm.model.file import save_model
 from fsl_wfrm.runtime.arguments import StrPath
 from fsl_wfrm.runtime.atomic import is_of_kind
 from fsl_wfrm.runtime.devices import choose_device
-from fsl_wfrm.settings import BACKBONE
+from fsl_wfrm.settings import BACKBONE, Prompts
 
 FIRST_IMAGES = 100
 """Suggestions wait for so many, since the first few would say little of the pool."""
@@ -50,12 +51,14 @@ class LabelProject(Labels):
         columns: str | None = None,
         backbone: StrPath | None = None,
         image_size: int | None = None,
+        prompt: Prompts = None,
         pixel_range: str | Sequence[float] | None = None,
         bands: str | int | Sequence[int] | None = None,
         device: str = "auto",
     ) -> None:
         self._device = choose_device(device)
         self._backbone, self._size = backbone, image_size
+        self._prompts = None if prompt is None else Wording(prompt).prompts
         self._stated = Decoding.of(pixel_range, bands).stated()
         folder = Path(folder).resolve()
         images = list_images(folder)
@@ -105,8 +108,10 @@ class LabelProject(Labels):
             if self._backbone is None and stored.get("backbone_path"):
                 source = (root / stored["backbone_path"]).resolve()
             stated = stored.get("decoding", {}) | self._stated
+            prompts = self._prompts or stored.get("prompt")
             settings = FitSettings(
-                method="instant",
+                time_limit=0,
+                prompt=prompts,
                 backbone=source,
                 image_size=stored.get("image_size") if self._size is None else self._size,
                 device=str(self._device),
@@ -119,7 +124,9 @@ class LabelProject(Labels):
             if Path(source).exists():
                 where = {"backbone": None, "backbone_path": relative(Path(source).resolve(), root)}
             with self.lock:
-                self.storage.update(**where, image_size=fitter.image_size, decoding=stated)
+                self.storage.update(
+                    **where, image_size=fitter.image_size, decoding=stated, prompt=prompts
+                )
 
     def encode(self, count: int | None = None) -> int:
         """Encode so many more images, or all, labelled ones first. Returns how many are left."""
@@ -220,13 +227,23 @@ class LabelProject(Labels):
             raise InputError("No image is encoded yet. Call `encode` first.")
         sketches = self.pool.sketches
         if self._guessed[0] != (state := (self.journal.revision, len(sketches))):
-            self._guessed = state, self._fit_guesses(sketches, self.labels)
+            self._guessed = state, self._fit_guesses(sketches, self.labels, self._class_names())
         return self._guessed[1]
 
-    def _fit_guesses(self, sketches: Tensor, labels: dict[str, str]) -> Guesses | None:
+    def _class_names(self) -> dict[str, Tensor] | None:
+        """The embedding of each class's name, if the backbone has a text tower."""
+        classes = sorted(self.classes)
+        found = self.pool.fitter.names_of(classes) if len(classes) > 1 else None
+        if found is None or found.shape[1] != self.pool.widths[0]:
+            return None
+        return dict(zip(classes, found, strict=True))
+
+    def _fit_guesses(
+        self, sketches: Tensor, labels: dict[str, str], names: dict[str, Tensor] | None = None
+    ) -> Guesses | None:
         rows = {self.pool.rows.get(name, len(sketches)): label for name, label in labels.items()}
         encoded = {row: label for row, label in rows.items() if row < len(sketches)}
-        return Guesses.fit(sketches, self.pool.widths, encoded)
+        return Guesses.fit(sketches, self.pool.widths, encoded, names)
 
     def _guess(self, guesses: Guesses | None, row: int) -> Guess:
         name = self.pool.encoded[row]

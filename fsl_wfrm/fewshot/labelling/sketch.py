@@ -9,10 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _WIDEST = 512
+_WIDEST_FEATURE = 1536
+"""Up to this width the backbone's own feature stays whole, to be compared with class names."""
 
 
 def sketch_widths(widths: Sequence[int]) -> list[int]:
-    return [min(width, _WIDEST) for width in widths]
+    feature = widths[0] if widths[0] <= _WIDEST_FEATURE else _WIDEST
+    return [feature, *(min(width, _WIDEST) for width in widths[1:])]
 
 
 def sketch(features: Tensor, widths: Sequence[int]) -> Tensor:
@@ -22,8 +25,8 @@ def sketch(features: Tensor, widths: Sequence[int]) -> Tensor:
     inner products, on average exactly. Projects store these, so the signs can never change.
     """
     parts = []
-    for tap in features.split(list(widths), dim=1):
-        if tap.shape[1] > _WIDEST:
+    for tap, width in zip(features.split(list(widths), dim=1), sketch_widths(widths), strict=True):
+        if tap.shape[1] > width:
             signed = F.pad(tap * _signs(tap.shape[1]), (0, -tap.shape[1] % _WIDEST))
             tap = signed.unflatten(1, (-1, _WIDEST)).sum(dim=1)
         parts.append(F.normalize(tap, dim=1))

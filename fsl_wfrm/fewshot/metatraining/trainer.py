@@ -23,6 +23,7 @@ from fsl_wfrm.fewshot.metatraining.recipes import MetaRecipe
 from fsl_wfrm.fewshot.metatraining.sources import ValidationEpisodes
 from fsl_wfrm.fewshot.methods.instant import Instant
 from fsl_wfrm.fewshot.methods.method import Method
+from fsl_wfrm.fewshot.methods.zeroshot import NamedHead
 from fsl_wfrm.model.readout import cosine_logits
 from fsl_wfrm.runtime.devices import upload
 from fsl_wfrm.runtime.progress import Meter, ignore_progress
@@ -74,7 +75,7 @@ class MetaTrainer:
                 prototypes = class_means(support, labels, len(episode.classes))
                 cosines = cosine_logits(queries, prototypes, 1.0)
                 return F.cross_entropy(self.scale * cosines, query_labels)
-            assert not isinstance(self.method.head, Instant)
+            assert not isinstance(self.method.head, Instant | NamedHead)
             head = self.method.head.start(support, labels, torch.Generator())
             return head.loss(queries, query_labels, support)
 

@@ -143,11 +143,13 @@ def _field_values(setting: str, given: Any, sources: Sequence[str | Method]) -> 
 
 
 def _named(name: str, table: Mapping[str, Method]) -> Method:
-    base, plus, perturbation = name.partition("+")
+    if name in table:
+        return table[name]
+    base, _, perturbation = name.partition("+")
     require_choice("method", base, table)
     method = table[base]
-    if not plus:
-        return method
+    if perturbation == "names":
+        raise InputError(f'There is no "{name}". Only instant takes +names.')
     require_choice("perturbation", perturbation, PERTURBATIONS)
     if method.perturbation is not None or not method.learns:
         reason = "is already perturbed" if method.learns else "is not trained"

@@ -11,9 +11,11 @@ from fsl_wfrm.adapters.scaleshift import ScaleShift, ScaleShiftOrNorms
 from fsl_wfrm.adapters.tsa import TSA
 from fsl_wfrm.adapters.weights import AllWeights, LayerNorms, NormsAndTokens
 from fsl_wfrm.backbones import Encoder
+from fsl_wfrm.backbones.text import A_TEXT_TOWER
 from fsl_wfrm.errors import InputError
 from fsl_wfrm.fewshot.methods.blend import Blend
 from fsl_wfrm.fewshot.methods.deta import DETA, Regions
+from fsl_wfrm.fewshot.methods.gda import GDA
 from fsl_wfrm.fewshot.methods.heads import (
     EuclideanPrototypes,
     Head,
@@ -22,8 +24,11 @@ from fsl_wfrm.fewshot.methods.heads import (
     ProxyAnchor,
 )
 from fsl_wfrm.fewshot.methods.instant import Instant
+from fsl_wfrm.fewshot.methods.names import InstantWithNames
 from fsl_wfrm.fewshot.methods.schedule import Schedule
+from fsl_wfrm.fewshot.methods.tipadapter import TipAdapter
 from fsl_wfrm.fewshot.methods.views import Views
+from fsl_wfrm.fewshot.methods.zeroshot import NamedHead, ZeroShot
 from fsl_wfrm.risk import FGSM, WFRM, Perturbation, RelativeWFRM
 from fsl_wfrm.runtime.arguments import as_json
 
@@ -37,7 +42,7 @@ class Method:
     """Without an adapter, the backbone encodes each image once, and only the head can learn."""
 
     adapter: Adapter | None
-    head: Head | Instant
+    head: Head | Instant | NamedHead
     perturbation: Perturbation | None = None
     schedule: Schedule = field(default_factory=Schedule)
     views: Views | None = None
@@ -49,15 +54,19 @@ class Method:
         if self.blend is not None and self.adapter is None:
             raise InputError("A Blend needs an adapter, since it mixes tuned and frozen features.")
         self.describe()
-        if isinstance(self.head, Instant) and (self.learns or self.perturbation):
+        if isinstance(self.head, Instant | NamedHead) and (self.learns or self.perturbation):
             raise InputError(
-                "Instant is solved in closed form. Give it no adapter, no perturbation and "
-                "Schedule(steps=0)."
+                f"{type(self.head).__name__} is solved in closed form. Give it no adapter, no "
+                "perturbation and Schedule(steps=0)."
             )
 
     @property
     def learns(self) -> bool:
         return self.adapter is not None or self.schedule.steps > 0
+
+    @property
+    def reads_names(self) -> bool:
+        return isinstance(self.head, InstantWithNames | NamedHead)
 
     @property
     def is_built_in(self) -> bool:
@@ -66,7 +75,9 @@ class Method:
         return all(type(part).__module__.startswith("fsl_wfrm.") for part in parts)
 
     def lacks(self, encoder: Encoder) -> str | None:
-        """What its adapter needs and this backbone does not have."""
+        """What it needs and this backbone does not have."""
+        if self.reads_names and encoder.backbone.text_tower is None:
+            return A_TEXT_TOWER
         return getattr(self.adapter, "lacks", lambda _: None)(encoder)
 
     def parts(self) -> dict[str, Any]:
@@ -85,7 +96,7 @@ def _describe(role: str, part: Any) -> dict[str, Any]:
     needed = _KINDS.get(role)
     # An undecorated subclass would inherit its parent's fields, and hide its own from the record.
     is_dataclass = "__dataclass_fields__" in vars(type(part))
-    starts = hasattr(part, "start") or (role == "head" and isinstance(part, Instant))
+    starts = hasattr(part, "start") or (role == "head" and isinstance(part, Instant | NamedHead))
     if not is_dataclass or not (isinstance(part, needed) if needed else starts):
         kind = f"that is a {needed.__name__}" if needed else "with a method `start`"
         raise InputError(
@@ -157,6 +168,10 @@ METHODS = {
     "deta": Method(
         AllWeights(), DETA(), schedule=_adadelta(1e-3, adapter_lr_ratio=1.0), views=Regions()
     ),
+    "zero-shot": Method(None, ZeroShot(), schedule=Schedule(steps=0)),
+    "instant+names": Method(None, InstantWithNames(), schedule=Schedule(steps=0)),
+    "tip-adapter": Method(None, TipAdapter(), schedule=Schedule(steps=0)),
+    "gda": Method(None, GDA(), schedule=Schedule(steps=0)),
 }
 ON_SEEN_DATA = METHODS | {
     "dipa": replace(METHODS["dipa"], adapter=ScaleShift(blocks=7)),
