@@ -1,4 +1,4 @@
-"""A user's list of paths and labels, read by the rule that docs/images.md states."""
+"""A user's list of paths and labels, read by the rule that docs/data.md states."""
 
 import re
 from collections import Counter

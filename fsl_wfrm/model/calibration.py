@@ -1,6 +1,6 @@
 """Honest probabilities and "none of these", from predictions for images that were held out.
 
-docs/trust.md explains each step. A model's `features` begin with its embedding.
+docs/fit.md explains each step. A model's `features` begin with its embedding.
 """
 
 import math
@@ -16,7 +16,7 @@ from torch import Tensor
 from fsl_wfrm.model.estimate import Estimate
 from fsl_wfrm.model.ridge import Ridge
 
-# Chosen on the tuning sets of docs/trust.md.
+# Chosen on the tuning sets of docs/results.md.
 _SHARES = (0.2, 0.0, 1.0, 1.0)
 """Of each of the `signs`. Files before version 6 weigh the plain nearness, and not the last two."""
 _LEAST_NEARNESS = 0.01

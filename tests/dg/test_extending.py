@@ -24,7 +24,7 @@ def test_the_documented_algorithm_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_domains(tmp_path / "pacs")
     quick = '"runs/mine", backbone="convnet", image_size=16, steps=2, batch_size=4, target="a",'
-    exec(documented_code("dg-extending.md", "Centred").replace('"runs/mine",', quick), scope := {})
+    exec(documented_code("extending.md", "Centred").replace('"runs/mine",', quick), scope := {})
     assert [t.method for t in scope["run"].trials].count("centred+wfrm") == 2
     assert not same(*(weights(tmp_path / "runs/mine", "a", name) for name in ("erm", "centred")))
 

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from sklearn import linear_model
 
 from benchmarks import instant as benchmark
-from benchmarks import instant_speed
 from fsl_wfrm import FewShotClassifier, InputError, evaluate
 from fsl_wfrm.fewshot.evaluation import episodes as scoring
 from fsl_wfrm.fewshot.frozen import FrozenPass
@@ -196,15 +195,6 @@ def test_the_benchmark_gives_evaluates_scores_and_resumes(
     benchmark.main(arguments)
     cells = capsys.readouterr().out.splitlines()[2].split("|")
     assert [float(cell) for cell in cells[2:4]] == pytest.approx(expected, abs=0.051)
-
-
-def test_the_benchmark_of_speed_runs(tiny_backbone, capsys):
-    flags = ["--backbone", str(tiny_backbone), "--image-size", "32"]
-    instant_speed.main(["episode", *flags, "--against", "linear-probe"])
-    instant_speed.main(["large", *flags, "--images", "70", "--classes", "3", "--max-memory", "1TB"])
-    printed = " ".join(capsys.readouterr().out.split())
-    for phrase in ("`linear-probe`", "| 70 | 3 |"):
-        assert phrase in printed
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -1,4 +1,7 @@
-"""CausIRL (Chevalley et al., 2022): two random mixtures of the sources get the same features."""
+"""CausIRL (Chevalley et al., 2022): two random mixtures of the sources get the same features.
+
+As in DomainBed, each source's batch is cut at random. `distance` is `coral` or `mmd`.
+"""
 
 from dataclasses import dataclass
 from typing import ClassVar

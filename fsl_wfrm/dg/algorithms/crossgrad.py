@@ -1,4 +1,8 @@
-"""CrossGrad (Shankar et al., 2018): a label and a domain network perturb each other's images."""
+"""CrossGrad (Shankar et al., 2018): a label and a domain network perturb each other's images.
+
+Each also trains on images that are moved along the other's clipped gradient. The step is on
+normalised pixels, as in Dassl.
+"""
 
 from dataclasses import dataclass
 from typing import ClassVar

@@ -1,4 +1,8 @@
-"""DANN (Ganin et al., 2016), as in DomainBed: features must not tell an MLP their source."""
+"""DANN (Ganin et al., 2016), as in DomainBed: features must not tell an MLP their source.
+
+The MLP and the network take turns. The MLP lowers its loss J, and the network lowers the label loss
+less `penalty` × J. J includes `gradient_penalty` times the mean squared length of its own slopes.
+"""
 
 from dataclasses import dataclass
 from itertools import pairwise

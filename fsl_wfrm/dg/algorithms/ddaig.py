@@ -1,6 +1,9 @@
 """Deep domain-adversarial image generation (Zhou et al., 2020).
 
 A generator changes images so that they keep their label but lose their domain.
+
+After a warm-up, the label loss is mixed with that of the changed images. Our generator pads with
+zeros. The authors train with SGD at 5e-4 for 25 epochs, in batches of 16.
 """
 
 from dataclasses import dataclass

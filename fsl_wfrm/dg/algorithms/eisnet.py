@@ -1,4 +1,10 @@
-"""EISNet (Wang et al., 2020): label, jigsaw and triplet losses on one feature."""
+"""EISNet (Wang et al., 2020): label, jigsaw and triplet losses on one feature.
+
+The jigsaw's 30 orders of 3×3 tiles are chosen greedily to be far apart. The triplets are semi-hard,
+against the queue of a momentum copy. As in the authors' code, that copy stays in evaluation mode,
+and a batch's keys are queued before its loss. They train with SGD at 1e-3 and decay 2e-5, for 100
+epochs in batches of 64.
+"""
 
 from dataclasses import dataclass
 from functools import cache

@@ -1,4 +1,7 @@
-"""GroupDRO (Sagawa et al., 2019): sources that keep a high loss come to weigh more."""
+"""GroupDRO (Sagawa et al., 2019): sources that keep a high loss come to weigh more.
+
+Each step multiplies a source's weight by exp(`step_size` × its loss), and normalises the weights.
+"""
 
 from dataclasses import dataclass
 from typing import ClassVar

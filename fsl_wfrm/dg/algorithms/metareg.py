@@ -4,6 +4,8 @@ First ψ is learned, so that steps on one source's loss plus R help another sour
 network starts afresh, and is trained on the label loss plus R. The weights w are the classifier's.
 Where sources have classes of their own, one's classifier means nothing to another, so w is the
 extractor's last weight instead.
+
+The defaults are ours and untuned, and ψ cannot go negative.
 """
 
 from collections.abc import Callable

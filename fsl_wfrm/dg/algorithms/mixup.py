@@ -1,4 +1,8 @@
-"""Inter-domain mixup (IIMT; Yan et al., 2020): blends of two sources' images and labels."""
+"""Inter-domain mixup (IIMT; Yan et al., 2020): blends of two sources' images and labels.
+
+Each source is blended with the next in a random ring, as in DomainBed. All pairs pass through the
+network together, and there is one perturbation, from the blended loss.
+"""
 
 from dataclasses import dataclass
 from typing import ClassVar

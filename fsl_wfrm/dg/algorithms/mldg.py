@@ -1,4 +1,8 @@
-"""MLDG (Li et al., 2018), first-order as in DomainBed: a step on one source must help another."""
+"""MLDG (Li et al., 2018), first-order as in DomainBed: a step on one source must help another.
+
+The inner step uses a fresh copy of the recipe's optimiser. `meta_weight` multiplies the gradient
+of the meta-test source.
+"""
 
 from dataclasses import dataclass
 from itertools import cycle

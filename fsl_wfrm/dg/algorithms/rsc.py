@@ -1,4 +1,8 @@
-"""Representation self-challenging (Huang et al., 2020): hide the features most relied on."""
+"""Representation self-challenging (Huang et al., 2020): hide the features most relied on.
+
+As in DomainBed, the coordinates that raise the true logit most are zeroed, in those images whose
+true class suffers most. The mask comes before any perturbation.
+"""
 
 from dataclasses import dataclass
 from typing import ClassVar

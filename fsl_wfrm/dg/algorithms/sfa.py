@@ -2,6 +2,8 @@
 
 a ~ N(1, σ₁²) and b ~ N(0, σ₂²). ξ, which makes it SFA-A, has the covariance of the class's recent
 features. A random combination of their deviations has exactly that, so no matrix is factorised.
+
+The scales are untuned guesses. The noise comes before any perturbation.
 """
 
 from dataclasses import dataclass

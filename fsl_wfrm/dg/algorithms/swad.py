@@ -1,6 +1,12 @@
 """SWAD (Cha et al., 2021): ERM, and the mean of every step's weights while validation is good.
 
 A segment is the steps between two validations, and has the validation loss at its end.
+
+The average starts at the lowest of `start_patience` segments in a row, if that is their first. It
+ends, and training stops, before `end_patience` in a row exceed `tolerance` times their mean. The
+authors' code also adds up to two segments before the start, and ours does not. Batch statistics
+that are not frozen are then recomputed. Selection chooses among configurations but not among
+steps. Six copies of the weights are kept in memory.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,9 @@
-"""Transfer (Zhang et al., 2021): no classifier near ours may do much better on one source."""
+"""Transfer (Zhang et al., 2021): no classifier near ours may do much better on one source.
+
+A step on the mean loss is followed by one on `penalty` times the gap between the highest and the
+lowest source's loss, under the worst classifier within `radius`. The main optimiser trains the
+network, whereas DomainBed's random search gives it only the adversary's weights.
+"""
 
 from copy import deepcopy
 from dataclasses import dataclass

@@ -1,4 +1,7 @@
-"""VREx (Krueger et al., 2021): the sources' mean loss, plus a penalty on its variance."""
+"""VREx (Krueger et al., 2021): the sources' mean loss, plus a penalty on its variance.
+
+The switch of the penalty's weight resets the optimiser.
+"""
 
 from dataclasses import dataclass
 from typing import ClassVar

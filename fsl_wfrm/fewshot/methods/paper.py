@@ -46,6 +46,6 @@ def explain_weights(backbone: Backbone) -> None:
         logger.warning(
             "%s is not the authors' 712-class checkpoint. Public DINO weights, like most others, "
             "saw ImageNet's test classes, so these scores are not comparable with the paper's. "
-            "docs/benchmark.md says where that checkpoint is.",
+            "docs/evaluate.md says where that checkpoint is.",
             backbone.name,
         )
