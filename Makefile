@@ -2,15 +2,23 @@ PYTHON ?= python3
 WORKERS ?= 2
 BIN := .venv/bin
 FLOORS ?= .venv/floors
+# Where to get PyTorch, such as its own index of CPU builds. By default, wherever pip looks.
+TORCH_INDEX ?=
 OLDEST_PYTHON := $(shell sed -n 's/^requires-python = ">=\(.*\)"/\1/p' pyproject.toml)
 
 # Few of the dependencies' modules are ever imported, so those are compiled on first use, and kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-floors lint format learn2learn test-simulated-gpu gpu-kit gpu-check
+# The project's own install then finds PyTorch there, and keeps it.
+install_torch = $(if $(TORCH_INDEX),$(BIN)/pip install torch torchvision --index-url '$(TORCH_INDEX)')
+
+.PHONY: demo docs test test-floors lint format learn2learn test-simulated-gpu gpu-kit gpu-check
 
 demo: .venv/.installed
 	$(BIN)/fsl-wfrm demo --html runs/demo.html
+
+docs: .venv/.installed-dev
+	$(BIN)/mkdocs build --strict
 
 # Most tests are too small to use a second thread, so files run side by side instead.
 test: .venv/.installed-dev
@@ -66,9 +74,11 @@ $(FLOORS)/.installed: pyproject.toml | $(FLOORS)/bin/pip
 	touch $@
 
 .venv/.installed: pyproject.toml | $(BIN)/pip
+	$(install_torch)
 	$(BIN)/pip install --editable '.[onnx,web]'
 	touch $@
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/pip
+	$(install_torch)
 	$(BIN)/pip install --no-compile --editable '.[dev]'
 	touch $@ .venv/.installed
