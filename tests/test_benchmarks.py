@@ -1,5 +1,6 @@
 """The benchmarks measure what they say. No test here depends on a time."""
 
+import io
 import json
 import re
 
@@ -7,13 +8,14 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import accuracy, dg_speed, speed
+from benchmarks import accuracy, cifar_fs, dg_speed, speed
 from benchmarks.contenders import Plain, timm_model
 from fsl_wfrm.backbones import Backbone, load_backbone
 from fsl_wfrm.backbones.kernels import Kernels, plain_attention
 from fsl_wfrm.backbones.plainvit import Conventions
 from fsl_wfrm.backbones.vit import ViTEncoder
 from fsl_wfrm.dg.algorithms import ALGORITHMS
+from fsl_wfrm.episodes import Sampler, open_store
 from fsl_wfrm.fewshot.finetune import Tuner
 from fsl_wfrm.fewshot.frozen import FrozenPass
 from fsl_wfrm.fewshot.methods.method import METHODS
@@ -76,6 +78,16 @@ def test_the_dg_benchmark_reports_ratios_and_waiting(tmp_path, capsys, monkeypat
         ("sam", "7.0000", "2.000"),
     ]
     assert [0 < float(share) < 100 for share in re.findall(r"data (\S+)%", report)] == [True] * 2
+
+
+def test_the_jpeg_copy_of_a_benchmark_gives_the_same_episodes(toy_store, tmp_path):
+    copy = cifar_fs.save_as_jpegs(toy_store, tmp_path / "jpegs")
+    with open_store(toy_store) as original, open_store(copy) as compressed:
+        assert Sampler(compressed).episode(0) == Sampler(original).episode(0)
+        for index in range(len(original)):
+            expected = io.BytesIO()
+            original.image(index).save(expected, "JPEG", quality=75)
+            assert compressed.read(index) == expected.getvalue()
 
 
 def test_the_accuracy_table_pairs_methods_and_resumes(tiny_backbone, tmp_path, capsys, monkeypatch):
