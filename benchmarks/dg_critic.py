@@ -1,11 +1,13 @@
-"""Feature-Critic against ERM on Rotated MNIST's outer targets, and whether the critic stays alive.
+"""Three recipes for Feature-Critic on Rotated MNIST's outer targets, each against its own ERM.
 
-Every 100 steps, it prints the critic's weight norm, and the length of its gradient on the extractor
-as a share of the labels'.
+Every network is updated `--steps` times. With a warm start, three fifths of those are ERM's, and
+the critic then learns alone for as long as another fifth. Every 100 steps, this prints the critic's
+weight norm, and the length of its gradient on the extractor as a share of the labels'.
 """
 
 import argparse
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -21,6 +23,8 @@ from fsl_wfrm.report.render import render
 
 @dataclass(frozen=True)
 class WatchedCritic(FeatureCritic):
+    name: str = ""
+
     def step(self, learner: Learner, batch: Batch, step: int) -> Losses:
         if step == 0 or step % 100 == 99:
             losses, weights = learner.losses(batch), list(learner.network.trainable().values())
@@ -29,9 +33,15 @@ class WatchedCritic(FeatureCritic):
                 for loss in (self.auxiliary(learner, losses.features, batch), losses.mixed.mean())
             )
             norm = get_total_norm(learner.critic.parameters())
-            share = critic / labels
-            print(f"rate {self.critic_lr}, step {step + 1}: norm {norm:.2f}, share {share:.3f}")
+            print(f"{self.name}, step {step + 1}: norm {norm:.2f}, share {critic / labels:.3f}")
         return super().step(learner, batch, step)
+
+
+COLD = WatchedCritic(name="cold", **FeatureCritic.recipe_options["rotated-mnist"])
+WARM = replace(COLD, name="warm", warm_start=True, critic_only_until=1 / 3)
+AUTHORS = replace(
+    WARM, name="authors", critic_lr=1e-4, virtual_lr=0.0, whole_batch=False, quiet_start=False
+)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -39,21 +49,16 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("mnist", type=Path)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--steps", type=int, default=400)
-    parser.add_argument("--shard")
+    parser.add_argument("--warm", action="store_true", help="warm starts, on 32 images a source")
     options = parser.parse_args(arguments)
-    run = evaluate_dg(
-        options.mnist,
-        options.out,
-        algorithm={
-            "erm": "erm",
-            "feature-critic": WatchedCritic(**FeatureCritic.recipe_options["rotated-mnist"]),
-        },
-        options={"critic_lr": [1e-6, 1e-5]},
-        target="M0,M75",
-        steps=options.steps,
-        seeds=3,
-        shard=options.shard,
-    )
+    train = partial(evaluate_dg, options.mnist, options.out, target="M0,M75", seeds=3)
+    train = partial(train, precision="fp32", batch_size=32 if options.warm else None)
+    train(algorithm="erm", steps=options.steps)
+    if options.warm:
+        run = train(algorithm={"authors": AUTHORS, "warm": WARM}, steps=3 * options.steps // 5)
+    else:
+        rates = {"critic_lr": [1e-6, 1e-5]}
+        run = train(algorithm={"cold": COLD}, options=rates, steps=options.steps)
     print(render(run, baseline="erm", published=False))
 
 
