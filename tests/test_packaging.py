@@ -1,5 +1,6 @@
 """The project as users install it, run from outside the checkout."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -8,13 +9,19 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import httpx
 import pytest
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, write_classes
+
+STATIC = ROOT / "fsl_wfrm/web/static/label"
+ENVIRONMENT = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+# As git on Windows checks out by default.
+WITHOUT_LINKS = {"GIT_CONFIG_PARAMETERS": "'core.symlinks=false'"}
 
 
-def run(*command, cwd):
-    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+def run(*command, cwd, **variables):
+    environment = ENVIRONMENT | variables
     result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
@@ -50,7 +57,9 @@ def installed(request, repository, tmp_path_factory):
     (packages,) = folder.glob("lib/python*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     options = ("--no-deps", "--no-build-isolation", "--ignore-installed")
-    run(folder / "bin/python", "-m", "pip", "install", *options, source, cwd=folder)
+    run(
+        folder / "bin/python", "-m", "pip", "install", *options, source, cwd=folder, **WITHOUT_LINKS
+    )
     return folder / "bin"
 
 
@@ -73,6 +82,49 @@ def test_every_module_is_installed_and_nothing_at_the_top_level(installed, tmp_p
     assert "demo" in run(installed / "fsl-wfrm", "--help", cwd=tmp_path)
 
 
+IN_TURN = """
+import json, sys
+from fsl_wfrm.cli import app
+for command in json.loads(sys.argv[1]):
+    app(command, standalone_mode=False)
+"""
+
+
+def test_commands_work_with_their_templates_and_static_files(installed, tiny_backbone, tmp_path):
+    write_classes(tmp_path / "photos", dict.fromkeys(["cat", "dog"], 6), noise=30)
+    tiny = ["--backbone", str(tiny_backbone), "--image-size", "32"]
+    sampling = ["--method", "protonet", "--way", "2", "--shot", "1", "--episodes", "2"]
+    commands = [
+        ["evaluate", "photos", "--out", "run", *sampling, *tiny],
+        ["report", "run", "--format", "html", "--projection", "pca"],
+        ["fit", "photos", "--out", "model.safetensors", *tiny],
+        ["predict", "model.safetensors", "photos", "--html", "sheet.html"],
+        ["label", "photos", "--out", "project", "--no-browser", *tiny],
+    ]
+    # In one process, since importing torch is most of the work.
+    command = [installed / "python", "-c", IN_TURN, json.dumps(commands)]
+    options = {"cwd": tmp_path, "env": ENVIRONMENT, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **options) as process:
+        try:
+            printed = ""
+            while not (line := process.stdout.readline()).startswith("http://127.0.0.1"):
+                assert line, "A command failed."
+                printed += line
+            with httpx.Client(base_url=line.strip(), trust_env=False, timeout=60) as page:
+                assert page.get("").content == (STATIC / "index.html").read_bytes()
+                for path in STATIC.rglob("*.*"):
+                    served = page.get(f"static/{path.relative_to(STATIC)}")
+                    assert served.content == path.read_bytes()
+                assert page.get("images/0/small").headers["content-type"].startswith("image/")
+        finally:
+            process.terminate()
+    assert process.returncode == 0
+    report = printed[printed.lower().index("<!doctype html>") : printed.index("</html>")]
+    assert "protonet" in report
+    assert "<img" in report
+    assert (tmp_path / "sheet.html").read_text(encoding="utf-8").count("<img") == 12
+
+
 @pytest.mark.weights
 @pytest.mark.parametrize("installed", ["wheel"], indirect=True)
 def test_the_demo_runs_with_pretrained_weights(installed, tmp_path):
@@ -93,3 +145,17 @@ def test_make_refuses_an_old_python_before_it_makes_an_environment(tmp_path):
     assert result.returncode != 0
     assert "is not Python 3.99 or later" in result.stderr
     assert not (tmp_path / ".venv").exists()
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+@pytest.mark.parametrize("target", ["demo", "test"])
+def test_make_takes_pytorch_first_from_an_index_that_is_given(target, tmp_path):
+    def installs(*variables):
+        plan = run("make", "--dry-run", target, *variables, cwd=tmp_path).splitlines()
+        return [line for line in plan if "pip install" in line]
+
+    for name in ("Makefile", "pyproject.toml"):
+        shutil.copy(ROOT / name, tmp_path)
+    (project,) = installs("TORCH_INDEX=")
+    torch = ".venv/bin/pip install torch torchvision --index-url 'file:///cpu'"
+    assert installs("TORCH_INDEX=file:///cpu") == [torch, project]
