@@ -22,8 +22,11 @@ __all__ = ["StoreDataset"]
 class StoreDataset(Dataset[tuple[Any, int]]):
     """One split's images with their labels, which index `classes`.
 
-    An image is a uint8 [3, image_size, image_size] tensor, or else what `transform` makes of the
-    full-size PIL image.
+    Args:
+        path: A store.
+        split: "train", "val" or "test".
+        image_size: Each image becomes a uint8 tensor of [3, image_size, image_size].
+        transform: Replaces that conversion, and is given the full-size PIL image.
     """
 
     def __init__(

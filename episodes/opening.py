@@ -21,10 +21,11 @@ SPLIT_FILE_PREFIX = "split_zhou_"
 
 
 def open_store(path: str | os.PathLike[str], progress: OnProgress = ignore_progress) -> Store:
-    """Open a store, or class folders, a zip, a list or a benchmark as if it had been converted.
+    """Open the store at `path`, or any source of `convert` as if it had been converted.
 
     A source gives the images and fingerprint that `convert birds/ birds.h5` would. It is
     copied into the system's temporary folder, and the copy goes when the store is closed.
+    `progress` is called as images are copied.
     """
     path = Path(path)
     return _Converted(path, progress) if _is_source(path) else Store(path)

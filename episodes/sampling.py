@@ -76,11 +76,20 @@ class Episode:
 class Sampler:
     """Draws episodes from one split of a store. Each is fixed by the seed, the data and its index.
 
-    Whichever of `way`, `shot` and `query` is left open follows Meta-Dataset's rule. An episode
-    keeps to the store's hierarchy of classes, if it has one, unless `flat` is set.
-
     Under the all-way protocol, an episode draws `shot` training images of every class, and its
     queries are all the images of `split`.
+
+    Args:
+        store: An open store.
+        split: "train", "val" or "test".
+        protocol: "standard", "varying-way-5-shot", "5-way-1-shot" or "all-way".
+        way: The classes in an episode. This and the next two default to Meta-Dataset's rule.
+        shot: The support images of each class.
+        query: The query images of each class.
+        flat: Ignore the hierarchy of classes, such as alphabets.
+        image_sampling: "uniform", or the official reader's "buffer".
+        disjoint: Draw episodes that share no image, while images last.
+        seed: Fixes everything that is drawn at random.
     """
 
     def __init__(

@@ -1,6 +1,6 @@
 """Few-shot fine-tuning of vision transformers with Worst-case Feature Risk Minimization.
 
-The public interface is listed in docs/python.md. Everything else may change.
+The public interface is listed in docs/reference/api.md. Everything else may change.
 """
 
 from importlib import import_module

@@ -27,6 +27,13 @@ PUBLIC = {
     "fsl_wfrm.episodes.dataset": "A store as a dataset",
     "fsl_wfrm.results": "Runs",
 }
+# The other members of these classes serve our own commands, and may change.
+MEMBERS = {
+    "LabelProject": "labels classes problems encode suggest label mark_none skip undo add_classes "
+    "rename_class merge_classes remove_class predicted suspects to_check check predictions "
+    "save_model export close",
+    "Run": "summary sensitivity accuracies",
+}
 
 
 def on_files(files, config):
@@ -66,7 +73,8 @@ def public_names():
         yield f"## {title}"
         yield f"Import these from `{module}`."
         for name in sorted(import_module(module).__all__, key=str.lower):
-            yield f"::: {module}.{name}"
+            options = {"members": MEMBERS[name].split()} if name in MEMBERS else {}
+            yield f"::: {module}.{name}\n    options: {json.dumps(options)}"
 
 
 def algorithms():

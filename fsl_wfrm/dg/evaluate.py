@@ -102,10 +102,49 @@ def evaluate_dg(
 ) -> DomainRun:
     """Train each algorithm with each perturbation on all domains but a target, and score it there.
 
-    Results, models and checkpoints go into the run folder `out`, and what is already there is not
-    done again. The other arguments are the flags of `fsl-wfrm dg`; None means the recipe's value.
-    Unlike that command, this ignores torchrun's ranks: it does every training unless given a
-    `shard`.
+    None means the recipe's value. Where a number may be a sequence, `selection` chooses among them.
+
+    Args:
+        data: A folder or zip of domains, or a path for each domain.
+        out: The run folder. What is already there is not done again.
+        algorithm: Names such as "erm" and "sam", or a dictionary that names your own.
+        perturbation: Any of "none", "wfrm", "fgsm" and "pgd", and "wfrm-pixels" and its like.
+        target: The domains to hold out, or "none". By default, each in turn.
+        recipe: The named settings to start from, such as "frozen" or "domainbed".
+        heterogeneous: Every domain has its own classes, and the targets are held out together.
+        seed: The first seed.
+        seeds: How many seeds.
+        selection: Any of "source", "leave-one-out" and "oracle", which sees the target.
+        search: The configurations in each random search.
+        splits: "official" or "domainbed".
+        backbone: As in `evaluate`, or "alexnet", "convnet", "domainbed-convnet" or a model of `dg`.
+        weights: A file in place of the backbone's download, or "random".
+        tune: "all", "offsets", or the names of the parts to train.
+        image_size: Pixels a side.
+        steps: The length of a training.
+        epochs: The same, in passes over the sources.
+        batch_size: The images of each source in a step.
+        validate_every: The steps between validations.
+        optimiser: "sgd", "adam" or "amsgrad".
+        augmentation: "none", "standard", "domainbed" or "shift".
+        freeze_batch_norm: Keep the statistics that the network starts with.
+        lr: The learning rate.
+        weight_decay: The decay of all weights.
+        classifier_weight_decay: The classifier's own decay.
+        dropout: The share of the features to drop.
+        rho: The perturbation's radius.
+        alpha: The weight of the perturbed loss.
+        clamp: Pass perturbed features through a ReLU, as the authors' code does.
+        options: The algorithms' own, as in {"sam.radius": [0.05, 0.1]}.
+        skip_unreadable: Leave out images that cannot be read.
+        allow_truncated: Read cut files as far as they go.
+        pixel_range: The values of black and white, such as (0, 1023).
+        bands: The bands to use, counted from 1, such as (4, 3, 2).
+        shard: "I/N" does every Nth training, starting from I. torchrun's ranks are ignored.
+        checkpoint_seconds: The time between checkpoints.
+        device: "auto", "cpu", "cuda", "cuda:N" or "mps".
+        precision: "auto", "fp32", "bf16" or "fp16".
+        progress: Called with an object that has `task`, `done`, `total` and `note`.
     """
     flags = locals() | {"clamp": clamp or None}
     if weights == RANDOM and freeze_batch_norm is None:

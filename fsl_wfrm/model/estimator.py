@@ -63,7 +63,10 @@ class Classifier:
         return features
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """The share that `predict` gets right. `X` may hold the labels, as in `fit`."""
+        """The share that `predict` gets right. `X` may hold the labels, as in `fit`.
+
+        `sample_weight` has a weight for each image.
+        """
         model = self._fitted()
         model.require_classes(self.reject)
         if y is None:

@@ -53,7 +53,10 @@ class DGModel(StoredModel):
         device: str = "auto",
         reject: float | None = None,
     ) -> Self:
-        """Read a model file. `backbone` says where a frozen ViT is now, if it has moved."""
+        """Read a model file, to run on `device`. Give `backbone` if a frozen ViT has moved.
+
+        `reject` replaces the share of known images to turn away that the file was saved with.
+        """
         file = ModelFile.read(Path(path))
         if not file.is_from_dg:
             raise InputError(f"{path} was made by `fit`, not `dg`. FewShotClassifier loads it.")

@@ -13,7 +13,7 @@ __all__ = ["Run", "load_run"]
 
 
 def load_run(folder: StrPath, *more: StrPath) -> Run:
-    """Read a run folder, or several that were made under the same settings."""
+    """Read a run `folder`, merged with any `more` that were made under the same settings."""
     paths = [Path(path) for path in (folder, *more)]
     manifest = Manifest.read(paths[0])
     for path in paths[1:]:

@@ -32,7 +32,7 @@ class Run:
         return self._grouped.get((dataset, method), ())
 
     def accuracies(self, dataset: str, method: str) -> dict[int, float]:
-        """Percent correct, by episode index."""
+        """Percent correct for one `dataset` and `method`, by episode index."""
         return {score.index: score.accuracy for score in self.scores_of(dataset, method)}
 
     def methods(self) -> list[str]:
@@ -51,9 +51,11 @@ class Run:
         return [a.accuracy - b.accuracy for a, b in self._pairs(dataset, method, baseline)]
 
     def summary(self, baseline: str | None = None, interval: str = STUDENT) -> list[Row]:
-        """The rows of `fsl-wfrm report --format json`, whose flags these arguments are.
+        """The rows of `fsl-wfrm report --format json`.
 
-        With a `baseline`, gains are paired over the episodes that both methods have.
+        Args:
+            baseline: A method, over which gains are paired on the episodes that both have.
+            interval: "student" or "meta-dataset".
         """
         require_choice("interval", interval, INTERVALS)
         if baseline is not None:
@@ -109,7 +111,7 @@ class Run:
         return [(s, base[s.index]) for s in self.scores_of(dataset, method) if s.index in base]
 
     def sensitivity(self, interval: str = STUDENT) -> list[Row]:
-        """The rows of a sweep, with their `setting`, its `value`, and the `curve` they lie on."""
+        """A sweep's `summary` under this `interval`, with each `setting`, `value` and `curve`."""
         curves: dict[tuple[str, str, str], list[Row]] = {}
         for row in self.summary(interval=interval):
             with suppress(InputError):  # A stored name can be anything.

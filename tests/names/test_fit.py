@@ -28,7 +28,9 @@ def test_zero_shot_gives_the_logits_of_transformers_clip(clip, named, device):
         np.testing.assert_allclose(ours / 100, theirs / model.logit_scale.exp(), atol=2e-4)
 
 
-@pytest.mark.skipif(not os.environ.get("FSL_WFRM_LARGE"), reason="set FSL_WFRM_LARGE: 0.8 GB")
+@pytest.mark.skipif(
+    not os.environ.get("FSL_WFRM_LARGE_WEIGHTS"), reason="set FSL_WFRM_LARGE_WEIGHTS=1 to download"
+)
 @pytest.mark.weights
 def test_zero_shot_gives_the_logits_of_the_real_siglip(flowers):
     name, kinds = "google/siglip-base-patch16-224", ["daisy", "roses", "sunflowers"]

@@ -122,7 +122,7 @@ def set_rate(optimiser: Optimizer, rate: float) -> None:
 
 
 def descend(optimiser: Optimizer, loss: Tensor) -> None:
-    """One step, which leaves no gradient on any other optimiser's parameters."""
+    """One step of `optimiser` on `loss`, which leaves no gradient on any other's parameters."""
     optimiser.zero_grad()
     loss.backward(inputs=[p for group in optimiser.param_groups for p in group["params"]])
     optimiser.step()

@@ -1,7 +1,18 @@
 """Feature-Critic (Li, Yang, Zhou and Hospedales, 2019).
 
 A critic ω gives an auxiliary loss A on the features. It is trained so that a step along A, on the
-meta-train sources, lowers the loss of the meta-test sources.
+meta-train sources, lowers the loss of the meta-test sources. Each step divides the sources anew:
+
+1. On meta-train, take the label loss L, and A = `beta` × critic(features).
+2. Take two virtual steps at the first rate η: θ_old = θ − η∇L, and θ_new = θ_old − η∇A.
+3. On meta-test, J = `meta_weight` × tanh(CE(θ_new) − CE(θ_old)).
+4. The network follows ∇(L + A). The critic follows ∇J, which is second-order.
+
+Unlike the released code, we take every gradient before any update, give both meta-test passes one
+dropout mask, and leave no source idle on PACS. The defaults are the authors' for SGD, and those of
+`decathlon` theirs for AMSGrad. They released none for Rotated MNIST, where an untrained critic's
+gradient first swamps the labels' and then vanishes. `whole_batch`, `quiet_start` and `virtual_lr`
+are our own remedies for that.
 """
 
 from collections.abc import Sequence
@@ -50,6 +61,7 @@ class FeatureCritic(Algorithm):
     summed: bool = False
     """Add the sources' losses, as the authors do, where ERM takes their mean."""
     warm_start: bool = True
+    """First train plain ERM, and start from its selected step."""
     critic_only_until: float = 0.0
     """This and the next two are shares of the steps."""
     critic_decay_at: float = 1.0

@@ -83,11 +83,43 @@ def evaluate(
 ) -> Run:
     """Score every method on episodes 0 to `episodes` − 1 of every store.
 
-    Each score is written to the run folder `out` as it ends, and scores that are already there are
-    not made again. The result holds everything in that folder. With no `out`, nothing is written.
-    `sweep` maps a part's field, such as "head.smoothing", to its values. The other arguments are
-    the flags of `fsl-wfrm evaluate`. Unlike that command, this ignores torchrun's ranks: it does
-    every episode unless given a `shard`.
+    The result holds everything in the run folder, including earlier scores.
+
+    Args:
+        stores: Stores, class folders, zips or lists.
+        methods: Names such as "wfrm" and "lora+wfrm", or a dictionary that names your own.
+        episodes: How many of each store. By default 600, or 3 under the all-way protocol.
+        out: The run folder. Each score is written as it ends, and those already there are not made
+            again. With None, nothing is written.
+        paper: Use the paper's backbone, pixels, image sampling and rates.
+        split: "train", "val" or "test".
+        protocol: "standard", "varying-way-5-shot", "5-way-1-shot" or "all-way".
+        way: The classes in an episode. This and the next two default to Meta-Dataset's rule.
+        shot: The support images of each class.
+        query: The query images of each class.
+        flat: Ignore the hierarchy of classes, such as alphabets.
+        image_sampling: "uniform", or the official "buffer", which is the default with `paper`.
+        disjoint: Draw episodes that share no image, while images last.
+        label_noise: The share of each support set that gets wrong labels.
+        seed: Fixes everything that is drawn at random.
+        shard: "I/N" does every Nth episode, starting from I. torchrun's ranks are ignored.
+        backbone: An alias, a timm name, a Hugging Face repository or a local path.
+        seen: The datasets that the backbone was pretrained on. By default, ImageNet's.
+        image_size: Pixels a side. By default the backbone's own if that is fixed, or else 224.
+        resize: "bicubic" or "bilinear".
+        prompt: A sentence with {} for a class's name, or several, for a CLIP or a SigLIP.
+        names: Other words for the classes, as a dictionary or a CSV file.
+        steps: Fine-tuning steps. This and the next three default to each method's own, and a
+            sequence is swept.
+        lr: The learning rate, or "paper" for the paper's rate on each dataset.
+        rho: The perturbation's radius.
+        alpha: The weight of the perturbed loss.
+        sweep: The values of other fields of the parts, as in {"head.smoothing": [0, 0.1]}.
+        device: "auto", "cpu", "cuda", "cuda:N" or "mps".
+        precision: "auto", "fp32", "bf16" or "fp16".
+        compile: Whether to compile a ViT's block: "auto", "on" or "off".
+        max_memory: A budget in bytes, or such as "4GB". By default, what is free.
+        progress: Called with an object that has `task`, `done`, `total` and `note`.
     """
     sampling = vars(gather(Sampling, locals()))
     sampling["split"] = split_name(split)

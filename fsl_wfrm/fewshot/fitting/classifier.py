@@ -38,12 +38,36 @@ Columns = str | Sequence[str | int] | None
 
 
 class FewShotClassifier(Estimator, ClassifierMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
-    """Learns classes from a few images of each. The parameters are the flags of `fsl-wfrm fit`.
+    """Learns classes from a few images of each, as `fsl-wfrm fit` does.
 
-    Images are paths, PIL images, arrays of [height, width] or [height, width, channels], or tensors
-    of [channels, height, width], in uint8 or as floats from 0 to 1. They may differ in size, and
-    may come in a Dataset, a DataLoader, a folder or a zip. `reject` is the flag of `predict`,
-    and implies `calibrate`.
+    `X` holds images: paths, bytes, PIL images, arrays with channels last or tensors with channels
+    first, in uint8 or as floats from 0 to 1. They may differ in size, and may come in a Dataset, a
+    DataLoader, a folder or a zip. `y` holds their labels, which are strings or whole numbers.
+
+    Args:
+        method: A name of `evaluate`, a `Method`, or "auto", which is `instant` unless fine-tuning
+            proves better.
+        backbone: An alias, a timm name, a Hugging Face repository or a local path.
+        image_size: Pixels a side. By default the backbone's own if that is fixed, or else 224.
+        prompt: A sentence with {} for a class's name, or several, for a CLIP or a SigLIP.
+        names: Other words for the classes, as a dictionary or a CSV file.
+        time_limit: The seconds that "auto" may spend on fine-tuning. By default 600 on a GPU, and
+            otherwise 0.
+        steps: Fine-tuning steps. This and the next three default to the method's own.
+        lr: The learning rate.
+        rho: The perturbation's radius.
+        alpha: The weight of the perturbed loss.
+        seed: Fixes everything that is drawn at random.
+        device: "auto", "cpu", "cuda", "cuda:N" or "mps".
+        precision: "auto", "fp32", "bf16" or "fp16".
+        compile: Whether to compile a ViT's block: "auto", "on" or "off".
+        max_memory: A budget in bytes, or such as "4GB". By default, what is free.
+        calibrate: Cross-validate and calibrate a trained method. "auto" and "instant" always are.
+        reject: The share of known images that `predict` may answer with None, so as to turn away
+            unfamiliar ones. It implies `calibrate`.
+        keep_images: Keep the support images, in a saved file too, for `partial_fit`.
+        pixel_range: The values of black and white, such as (0, 1023).
+        bands: The bands to use, counted from 1, such as (4, 3, 2).
 
     Attributes:
         classes_: The sorted labels, in the order of `predict_proba`'s columns.
@@ -125,7 +149,7 @@ class FewShotClassifier(Estimator, ClassifierMixin, TransformerMixin, BaseEstima
         """Add images and classes, or give known images other labels, as if all were fitted anew.
 
         `classes`, if given, are all that there will ever be. `recalibrate` lets the update replace
-        a calibration from `calibrate_on`.
+        a calibration from `calibrate_on`. `groups` and `columns` are as in `fit`.
         """
         settings = replace(self._settings(groups), keep_images=True)
         if not hasattr(self, "classes_"):
@@ -150,7 +174,7 @@ class FewShotClassifier(Estimator, ClassifierMixin, TransformerMixin, BaseEstima
         return np.array([heat(predictor, row.pixels) for row in rows], np.float32)
 
     def suggest(self, X: Any, count: int = 20) -> list[int]:
-        """Positions in `X` of the images most worth labelling, best first. It needs no fit."""
+        """Positions in `X` of the `count` images most worth labelling, best first. Needs no fit."""
         images = list(images_of(X))
         if hasattr(self, "classes_"):
             model = self._model
@@ -184,7 +208,7 @@ class FewShotClassifier(Estimator, ClassifierMixin, TransformerMixin, BaseEstima
 
     @classmethod
     def load(cls, path: StrPath, *, backbone: StrPath | None = None, device: str = "auto") -> Self:
-        """Read a saved model. `backbone` says where its backbone is now, if that has moved."""
+        """Read a saved model, to run on `device`. Give `backbone` if that has moved."""
         choose_device(device)
         file = ModelFile.read(Path(path))
         if file.is_from_dg:

@@ -80,21 +80,22 @@ class Labels:
             ]
 
     def label(self, images: Images, label: str, *, check: bool = False) -> None:
-        """Give images a class, which may be new. With `check` they are never learned from."""
+        """Give `images` a `label`, which may be new. With `check` they are never learned from."""
         with self.lock:
             name = self._spelled(label)
             labels = dict.fromkeys(self._names(images), name)
             self._record({"action": "label", "labels": labels, "check": check})
 
     def mark_none(self, images: Images, *, check: bool = False) -> None:
-        """They belong to none of the classes, and are not learned from."""
+        """The `images` belong to none of the classes. `check` is for those from `to_check`."""
         self._record({"action": "none", "images": self._names(images), "check": check})
 
     def skip(self, images: Images, *, check: bool = False) -> None:
-        """They are not suggested again."""
+        """The `images` are not suggested again. `check` is for those from `to_check`."""
         self._record({"action": "skip", "images": self._names(images), "check": check})
 
     def add_classes(self, names: Iterable[str]) -> None:
+        """Add those of the `names` that are not classes yet."""
         with self.lock:
             classes = self.classes
             for name in [names] if isinstance(names, str) else names:
@@ -104,6 +105,7 @@ class Labels:
                 self._record({"action": "add", "classes": new})
 
     def rename_class(self, old: str, new: str) -> None:
+        """Give the class `old` the name `new`, which no other class may have."""
         with self.lock:
             others = self._without(old)
             if (name := self._spelled(new, others)) in others:
@@ -112,13 +114,14 @@ class Labels:
                 self._record({"action": "rename", "class": old, "to": name})
 
     def merge_classes(self, old: str, into: str) -> None:
+        """Move the images of the class `old` to the class `into`, and remove `old`."""
         with self.lock:
             if into not in self._without(old):
                 raise InputError(f'There is no other class "{into}". Choose another.')
             self._record({"action": "merge", "class": old, "to": into})
 
     def remove_class(self, name: str) -> None:
-        """One that has no images."""
+        """Remove the class `name`, which must have no images."""
         with self.lock:
             self._without(name)
             if count := Counter(own.label for own in self.journal.decisions.values())[name]:

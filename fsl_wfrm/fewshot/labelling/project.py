@@ -37,8 +37,21 @@ FIRST_IMAGES = 100
 class LabelProject(Labels):
     """The images of `folder`, with their labels, features and model, which are kept in `out`.
 
-    The keywords are the flags of `fsl-wfrm label`. Those that are left out stay as the project last
-    had them. Opening it encodes nothing: call `encode`. Close it, or use it in a `with` block.
+    Settings that are left out stay as the project last had them. Opening it encodes nothing: call
+    `encode`. Close it, or use it in a `with` block. An image is named by its path from the folder.
+
+    Args:
+        folder: The images to label.
+        out: The project's folder.
+        classes: Classes to start with.
+        labels: Class folders or a list, whose labels are brought in.
+        columns: That list's columns of paths and labels, as "PATH,LABEL".
+        backbone: An alias, a timm name, a Hugging Face repository or a local path.
+        image_size: Pixels a side. By default the backbone's own if that is fixed, or else 224.
+        prompt: A sentence with {} for a class's name, or several, for a CLIP or a SigLIP.
+        pixel_range: The values of black and white, such as (0, 1023).
+        bands: The bands to use, counted from 1, such as (4, 3, 2).
+        device: "auto", "cpu", "cuda", "cuda:N" or "mps".
     """
 
     def __init__(
@@ -129,7 +142,7 @@ class LabelProject(Labels):
                 )
 
     def encode(self, count: int | None = None) -> int:
-        """Encode so many more images, or all, labelled ones first. Returns how many are left."""
+        """Encode `count` more images, or all, labelled ones first. Returns how many are left."""
         self.prepare()
         pool = self.pool
         with self.lock:
@@ -165,7 +178,7 @@ class LabelProject(Labels):
     # What to label
 
     def suggest(self, count: int = 20, *, first: str | None = None) -> list[Guess]:
-        """The encoded images that are most worth labelling, best first.
+        """The `count` encoded images that are most worth labelling, best first.
 
         An unlabelled image that is given as `first` takes the lead, and the rest allow for it.
         """
@@ -195,7 +208,7 @@ class LabelProject(Labels):
             return [self._guess(guesses, int(row)) for row in [*rows, *picks]]
 
     def predicted(self, label: str, count: int | None = None) -> list[Guess]:
-        """The unlabelled images that the model puts in a class, least sure first."""
+        """Up to `count` unlabelled images that the model gives this `label`, least sure first."""
         with self.lock:
             self._without(label)
             guesses = self._guesses()
@@ -217,7 +230,7 @@ class LabelProject(Labels):
             return Counter(dict(zip(guesses.classes, choices.bincount().tolist(), strict=False)))
 
     def to_check(self, count: int = 20) -> list[str]:
-        """Random images that were held back. Label them with `check=True`."""
+        """Up to `count` random images that were held back. Label them with `check=True`."""
         with self.lock:
             left = (name for name in self._held_back if name not in self.journal.decisions)
             return [name for name in left if name not in self.pool.unreadable][:count]
@@ -293,7 +306,7 @@ class LabelProject(Labels):
         )
 
     def predictions(self, style: str = "csv") -> Iterator[str]:
-        """The lines that `predict` would print for the whole folder."""
+        """The lines that `predict` would print for the whole folder, in the format `style`."""
         learned = self._require_model()
         self.encode()
         names = [name for name in self.in_folder if name in self.pool.rows]

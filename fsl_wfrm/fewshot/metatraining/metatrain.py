@@ -79,8 +79,31 @@ def metatrain(
 ) -> MetaTraining:
     """Train a backbone as a ProtoNet, and write the weights that validate best to `out`.
 
-    `store` is one path or several. The other arguments are the flags of `fsl-wfrm metatrain`.
-    The same call resumes it.
+    The result has its `path`, the `validations` in percent, and the `selected` episode.
+
+    Args:
+        store: One store, folder or zip with train and val splits, or several.
+        out: The weights to write. The same call resumes an interrupted training.
+        episodes: The training episodes over all stores, with one step on each.
+        recipe: "plain" or "pmf".
+        head: "cosine", or the original ProtoNet's "euclidean".
+        lr: The highest learning rate. By default, the recipe's.
+        validate_every: The episodes between validations.
+        validation_episodes: The episodes of each store in a validation.
+        protocol: "standard", "varying-way-5-shot" or "5-way-1-shot".
+        way: The classes in an episode. This and the next two default to Meta-Dataset's rule.
+        shot: The support images of each class.
+        query: The query images of each class.
+        flat: Ignore the hierarchy of classes, such as alphabets.
+        seed: Fixes everything that is drawn at random.
+        backbone: The plain ViT to start from.
+        image_size: Pixels a side. By default the backbone's own if that is fixed, or else 224.
+        device: "auto", "cpu", "cuda", "cuda:N" or "mps".
+        precision: "auto", "fp32", "bf16" or "fp16".
+        compile: Whether to compile a ViT's block: "auto", "on" or "off".
+        max_memory: A budget in bytes, or such as "4GB". By default, what is free.
+        overwrite: Replace a training that had other settings.
+        progress: Called with an object that has `task`, `done`, `total` and `note`.
     """
     paths = existing_paths(store)
     if not paths:

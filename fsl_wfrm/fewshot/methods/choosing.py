@@ -29,7 +29,13 @@ def choose_method(
 ) -> Method:
     """The method, with each given setting applied if it has it and its name does not set it.
 
-    `seen` gives its form for a dataset that the backbone was pretrained on.
+    Args:
+        name: Such as "wfrm" or "lora+wfrm@rho=5", or a `Method` to change.
+        steps: Fine-tuning steps.
+        lr: The learning rate.
+        rho: The perturbation's radius.
+        alpha: The weight of the perturbed loss.
+        seen: Give its form for a dataset that the backbone was pretrained on.
     """
     given = {"steps": steps, "lr": lr, "rho": rho, "alpha": alpha}
     if isinstance(name, Method):

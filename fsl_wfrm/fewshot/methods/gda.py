@@ -1,4 +1,4 @@
-"""Gaussian discriminant analysis beside the names (Wang et al., ICLR 2024). See docs/names.md."""
+"""Gaussian discriminant analysis beside the names (Wang et al., ICLR 2024). See docs/methods.md."""
 
 import math
 from dataclasses import dataclass

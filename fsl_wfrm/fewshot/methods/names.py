@@ -1,4 +1,4 @@
-"""`instant`, with the class names as its prior mean. docs/names.md explains it.
+"""`instant`, with the class names as its prior mean. docs/methods.md explains it.
 
 Ridge regression fits the labels less `trust` times each image's cosines to the names, which are
 then added back. It is linear in what it fits. So the scores are instant's own, plus `trust` times

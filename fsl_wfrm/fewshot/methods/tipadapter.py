@@ -1,4 +1,4 @@
-"""Tip-Adapter (Zhang et al., ECCV 2022), without training. docs/names.md says how ours departs."""
+"""Tip-Adapter (Zhang et al., ECCV 2022), without training."""
 
 from dataclasses import dataclass
 
