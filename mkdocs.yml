@@ -1,5 +1,5 @@
 site_name: fsl-wfrm
-use_directory_urls: false  # So that the site also opens from disk.
+use_directory_urls: false  # So that the pages also open from disk, though without search.
 hooks: [scripts/manual.py]
 
 nav:
@@ -47,6 +47,7 @@ plugins:
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_labels: false
             show_root_full_path: false
             show_root_heading: true
             show_source: false

@@ -3,8 +3,9 @@
 import html
 import json
 import re
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from importlib import import_module
+from inspect import isabstract
 from pathlib import Path
 
 import typer.main
@@ -33,6 +34,7 @@ MEMBERS = {
     "rename_class merge_classes remove_class predicted suspects to_check check predictions "
     "save_model export close",
     "Run": "summary sensitivity accuracies",
+    "Sampler": "episode count",
 }
 
 
@@ -71,9 +73,12 @@ def commands():
 def public_names():
     for module, title in PUBLIC.items():
         yield f"## {title}"
-        yield f"Import these from `{module}`."
-        for name in sorted(import_module(module).__all__, key=str.lower):
-            options = {"members": MEMBERS[name].split()} if name in MEMBERS else {}
+        yield f"Import these from `{module}`."        for name in sorted(import_module(module).__all__, key=str.lower):
+            own, options = getattr(import_module(module), name), {}
+            if name in MEMBERS:
+                options["members"] = MEMBERS[name].split()
+            elif is_dataclass(own) and not isabstract(own):  # Only its settings are for users.
+                options["members"] = [field.name for field in fields(own)]
             yield f"::: {module}.{name}\n    options: {json.dumps(options)}"
 
 
