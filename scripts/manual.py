@@ -73,7 +73,8 @@ def commands():
 def public_names():
     for module, title in PUBLIC.items():
         yield f"## {title}"
-        yield f"Import these from `{module}`."        for name in sorted(import_module(module).__all__, key=str.lower):
+        yield f"Import these from `{module}`."
+        for name in sorted(import_module(module).__all__, key=str.lower):
             own, options = getattr(import_module(module), name), {}
             if name in MEMBERS:
                 options["members"] = MEMBERS[name].split()
