@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fsl_wfrm.fewshot.labelling.journal import Decision
 from fsl_wfrm.fewshot.labelling.learning import Learned
 from fsl_wfrm.fewshot.labelling.pool import Pool, shuffled
-from fsl_wfrm.images.likeness import find_groups, thumbnail
+from fsl_wfrm.images.likeness import group_images, image_digest, thumbnail
 from fsl_wfrm.model.estimate import Estimate
 
 _MOST_HELD_BACK = 300
@@ -37,7 +37,9 @@ def check(pool: Pool, learned: Learned | None, decisions: Mapping[str, Decision]
 
     truths = [decisions[name].label for name in pixels]
     everything = [*pixels.values(), *pool.pixels(list(learned.labels)).values()]
-    groups = find_groups(list(map(thumbnail, everything)), [*truths, *learned.labels.values()])
+    digests, thumbnails = list(map(image_digest, everything)), list(map(thumbnail, everything))
+    labels = [*truths, *learned.labels.values()]
+    groups = group_images(digests, thumbnails, labels, given=[None] * len(labels))
     seen = set(groups[len(pixels) :].tolist())
     hits, own_groups = [], []
     for row in learned.predict(pool, list(pixels)):
