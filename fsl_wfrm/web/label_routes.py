@@ -2,7 +2,7 @@
 
 import io
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
@@ -59,7 +59,7 @@ class Routes:
         router.get("/state")(self.state)
         awaited = [Depends(self._pausing)]
         router.post("/actions", dependencies=awaited)(self.act)
-        for path, route in {
+        routes: dict[str, Callable[..., object]] = {
             "/images/{position}/{size}": self.image,
             "/suggestions": self.suggestions,
             "/browse": self.browse,
@@ -71,7 +71,8 @@ class Routes:
             "/predictions.csv": self.predictions_file,
             "/model.safetensors": self.model_file,
             "/model.onnx": self.onnx_file,
-        }.items():
+        }
+        for path, route in routes.items():
             router.get(path, dependencies=awaited)(route)
 
     def page(self) -> Response:

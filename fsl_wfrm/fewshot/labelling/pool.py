@@ -102,7 +102,7 @@ class Pool:
         self.fitter, self.widths = fitter, sketch_widths(fitter.frozen.widths)
         self._sketches = torch.empty(len(self.names), sum(self.widths))
         conventions = fitter.backbone.conventions
-        recipe = [fitter.backbone.fingerprint(), conventions.mean, conventions.std]
+        recipe: list[object] = [fitter.backbone.fingerprint(), conventions.mean, conventions.std]
         recipe += [fitter.image_size, fitter.decoding.stored(), fitter.frozen.taps]
         key = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:12]
         cache = Cache(root / f"features-{key}.sqlite")

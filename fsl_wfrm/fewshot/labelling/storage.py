@@ -5,6 +5,7 @@ import json
 import logging
 import os
 from collections.abc import Mapping
+from functools import lru_cache
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ FORMAT = "fsl-wfrm-project"
 FORMAT_VERSION = 1
 
 
+@lru_cache(maxsize=2**14)  # Every action writes the whole list.
 def relative(path: Path, start: Path) -> str:
     """So that things which are moved together still find each other. `start` is resolved."""
     if path.anchor != start.anchor:  # Another drive.

@@ -13,8 +13,8 @@ from fsl_wfrm.fewshot.labelling.project import LabelProject
 
 logger = logging.getLogger(__name__)
 
-_QUIET_SECONDS = 3
-"""The model is fitted again once the labels have stood still for so long."""
+_QUIET_SECONDS = 10
+"""The model is fitted again after so long a pause. Sooner, it would slow the next label down."""
 _RETRY_SECONDS = 10
 _NAP_SECONDS = 0.05
 
