@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks import label
-from tests.helpers import write_classes
+from tests.helpers import ROOT, write_classes
 
 
 def test_its_max_herding_makes_the_picks_that_were_worked_out_from_the_formula():
@@ -36,3 +36,10 @@ def test_suggested_labels_beat_random_ones_on_clear_classes(tiny_backbone, tmp_p
         label.over_sets(scores, "even", way)[:, 0] for way in (label.OURS, label.RANDOM)
     )
     assert ours.mean() > random.mean() + 10
+
+
+def test_the_manuals_tables_are_those_of_the_kept_scores():
+    scores = json.loads((label.SCORES / "label.json").read_text())
+    text = (ROOT / "docs/results.md").read_text(encoding="utf-8")
+    assert label.accuracies(scores) in text
+    assert label.gains(scores) in text
