@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fsl_wfrm import FewShotClassifier
 from fsl_wfrm.episodes import Sampler, Store
-from fsl_wfrm.fewshot.evaluation.episodes import decode
+from fsl_wfrm.fewshot.evaluation.episodes import pixels_of
 from fsl_wfrm.inspection.explain import heat_map
 from fsl_wfrm.model.model import Predictor
 from fsl_wfrm.report.tables import figure, markdown
@@ -58,7 +58,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 for episode in map(sampler.episode, range(options.episodes)):
                     model = FewShotClassifier(options.method, backbone=backbone, image_size=size)
                     model.fit(map(store.image, episode.support_images), episode.support_labels)
-                    queries = decode(store, episode.query_images, size)
+                    queries = pixels_of(store, episode.query_images, size)
                     lost.append(drops(model._predictor(), queries, generator))
         columns = np.concatenate(lost).T
         cells = [figure(*mean_and_ci95(column.tolist()), style=".1f") for column in columns]

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fsl_wfrm.backbones import load_backbone, make_encoder
 from fsl_wfrm.episodes import Episode, Sampler, Store
-from fsl_wfrm.fewshot.evaluation.episodes import decode
+from fsl_wfrm.fewshot.evaluation.episodes import pixels_of
 from fsl_wfrm.fewshot.frozen import FrozenPass
 from fsl_wfrm.fewshot.methods.method import METHODS
 from fsl_wfrm.report.tables import markdown
@@ -32,7 +32,7 @@ def encoded(store: Store, images: list[int], frozen: FrozenPass, folder: Path) -
     found: dict[int, Tensor] = {}
     for start in range(0, len(images), PIECE):
         piece = images[start : start + PIECE]
-        pixels = decode(store, piece, frozen.encoder.image_size)
+        pixels = pixels_of(store, piece, frozen.encoder.image_size)
         digest = hashlib.sha256(repr(frozen.taps).encode() + pixels.numpy().tobytes()).hexdigest()
         path = folder / f"{digest[:20]}.safetensors"
         if not path.exists():

@@ -41,7 +41,7 @@ class HeldOut(NamedTuple):
         return self.logits.argmax(dim=1) == self.labels
 
     def estimate(self) -> Estimate:
-        return Estimate.of(self.hits(), self.groups, by_group=True)
+        return Estimate.of(self.hits(), self.groups, held_out=True)
 
 
 class Outline:

@@ -24,17 +24,18 @@ class Estimate:
     groups: int
 
     @classmethod
-    def of(cls, hits: ArrayLike, groups: ArrayLike, *, by_group: bool = False) -> Self:
-        """The share of images that are right, or `by_group` the mean of the groups' shares.
+    def of(cls, hits: ArrayLike, groups: ArrayLike, *, held_out: bool = False) -> Self:
+        """The share of images that are right, or if `held_out` the mean of the groups' shares.
 
         The interval is Wilson's, as if all the images of a group stood or fell together. Groups of
-        unequal weight count as fewer equal ones, by Kish's effective sample size.
+        unequal weight count as fewer equal ones, by Kish's effective sample size. Groups that
+        were `held_out` in turn count half, since each also taught the models that scored the rest.
         """
         hits = np.asarray(hits, float)
         _, members, sizes = np.unique(np.asarray(groups), return_inverse=True, return_counts=True)
-        weights = np.ones(len(sizes)) if by_group else sizes.astype(float)
+        weights = np.ones(len(sizes)) if held_out else sizes.astype(float)
         share = float(weights @ (np.bincount(members, hits) / sizes) / weights.sum())
-        trials = float(weights.sum() ** 2 / (weights @ weights))
+        trials = float(weights.sum() ** 2 / (weights @ weights)) / (2 if held_out else 1)
         centre = share * trials + _Z**2 / 2
         spread = _Z * (trials * share * max(0, 1 - share) + _Z**2 / 4) ** 0.5
         low, high = (100 * (centre + sign * spread) / (trials + _Z**2) for sign in (-1, 1))

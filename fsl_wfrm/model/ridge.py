@@ -59,9 +59,21 @@ class Ridge:
         """
         errors = torch.empty_like(self.targets)
         for part in groups.argsort(stable=True).split(_whole_groups(groups.bincount().tolist())):
+            if len(part) > max(BLOCK, self._features.shape[1]):
+                errors[part] = self._errors_of_a_large_group(part)
+                continue
             freedom = self._freedom(part).mul_(groups[part, None] == groups[part])
             errors[part] = torch.linalg.solve_ex(freedom, self.residuals[part]).result
         return self.targets - errors
+
+    def _errors_of_a_large_group(self, part: Tensor) -> Tensor:
+        """Its block of H is UᵀU for a U of D + 1 rows, so Woodbury's identity keeps this small."""
+        half = torch.linalg.solve_triangular(self._factor, self._block(part).T, upper=False)
+        root = torch.cat([half, half.new_full((1, len(part)), len(self._rows) ** -0.5)])
+        small, residuals = -root @ root.T, self.residuals[part]
+        small.diagonal().add_(1)
+        errors: Tensor = residuals + root.T @ torch.linalg.solve_ex(small, root @ residuals).result
+        return errors
 
     def _block(self, part: slice | Tensor) -> Tensor:
         return self._features[self._rows[part]].sub_(self._centre).mul_(self._scales)

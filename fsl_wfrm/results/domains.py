@@ -11,7 +11,7 @@ from typing import Any
 from fsl_wfrm.results.log import Trial, once_each
 from fsl_wfrm.results.manifest import Manifest
 from fsl_wfrm.results.run import Row, Run
-from fsl_wfrm.results.statistics import STUDENT, Estimate, mean_and_ci95, rule_of_three
+from fsl_wfrm.results.statistics import STUDENT, Mean, mean_and_ci95, rule_of_three
 
 
 def row_name(method: str, suffix: str) -> str:
@@ -124,7 +124,7 @@ class DomainRun(Run):
 
     def gain(
         self, datasets: Sequence[str], method: str, baseline: str, interval: str
-    ) -> Estimate | None:
+    ) -> Mean | None:
         paired = self._paired(datasets, method, baseline, interval)
         return (paired["accuracy"], paired["ci95"]) if paired else None
 

@@ -11,7 +11,7 @@ from fsl_wfrm.errors import InputError, require_choice
 from fsl_wfrm.results.log import Score, once_each
 from fsl_wfrm.results.manifest import Manifest
 from fsl_wfrm.results.names import join_name, parse_name, stored_name
-from fsl_wfrm.results.statistics import INTERVALS, STUDENT, Estimate, mean_of_means, sampling_floor
+from fsl_wfrm.results.statistics import INTERVALS, STUDENT, Mean, mean_of_means, sampling_floor
 
 Row = dict[str, Any]
 
@@ -88,7 +88,7 @@ class Run:
 
     def gain(
         self, datasets: Sequence[str], method: str, baseline: str, interval: str
-    ) -> Estimate | None:
+    ) -> Mean | None:
         """The paired difference of two such means, if every dataset has a pair."""
         samples, floors = [], []
         for dataset in datasets:

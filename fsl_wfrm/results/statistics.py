@@ -7,17 +7,17 @@ from statistics import fmean
 STUDENT, META_DATASET = INTERVALS = ("student", "meta-dataset")
 _Z = 1.96
 
-Estimate = tuple[float, float | None]
+Mean = tuple[float, float | None]
 """A mean, and the half-width of its interval if there is one."""
 
 
-def mean_and_ci95(values: Sequence[float], interval: str = STUDENT, floor: float = 0) -> Estimate:
+def mean_and_ci95(values: Sequence[float], interval: str = STUDENT, floor: float = 0) -> Mean:
     return mean_of_means([values], interval, [floor])
 
 
 def mean_of_means(
     samples: Sequence[Sequence[float]], interval: str, floors: Sequence[float]
-) -> Estimate:
+) -> Mean:
     """The unweighted mean of independent samples. A sample of one value gives no interval.
 
     Student's has Welch's degrees of freedom, which are n − 1 for one sample, and is no narrower

@@ -102,14 +102,22 @@ def test_copies_count_once_and_a_class_that_they_empty_cannot_win():
 
 
 def test_near_copies_are_no_evidence_and_leave_with_their_group():
-    """Only the third tap tells copies of one object from others, and no tap knows the classes."""
+    """Only the fourth tap tells copies of one object from others, and no tap knows the classes."""
     groups = torch.arange(16).repeat_interleave(4)
-    labels, features = groups % 2, taps_of(groups.numpy(), signals=(0, 0, 5, 0, 0))
+    labels, features = groups % 2, taps_of(groups.numpy(), signals=(0, 0, 0, 5, 0))
     plain, grouped = solved(features, labels), solved(features, labels, groups=groups)
     first = solved(features[::4], labels[::4])
     torch.testing.assert_close(grouped.shares, first.shares)
     scores = [(s.held_out()[1].argmax(dim=1) == labels).float().mean() for s in (plain, grouped)]
     assert scores[0] > scores[1] + 0.15
+
+
+def test_copies_of_an_object_count_for_less_than_other_objects_and_for_more_than_nothing():
+    labels, groups = torch.tensor([0] * 3 + [1] * 9), torch.tensor([0, 1, 2, *[3, 4, 5] * 3])
+    features = taps_of(np.array([0, 0, 0, 1, 1, 1]))[groups] + 0.1 * taps_of(labels.numpy(), 1)
+    solution = solved(features, labels, groups=groups, familiar_ridge=0.3)
+    few, copied = solution.labels.bincount(solution.worths)
+    assert few == 3 < copied < 6
 
 
 @pytest.mark.parametrize("labels", [[0, 1], [0, 1, 2], [0, 0, 1], [0, 1] * 3, [0, 1] * 100])

@@ -20,7 +20,7 @@ from fsl_wfrm.backbones.vit import ViTEncoder
 from fsl_wfrm.episodes import Sampler, Store
 from fsl_wfrm.episodes.convert import convert
 from fsl_wfrm.fewshot.chunks import Chunking
-from fsl_wfrm.fewshot.evaluation.episodes import decode
+from fsl_wfrm.fewshot.evaluation.episodes import pixels_of
 from fsl_wfrm.fewshot.metatraining.recipes import META_RECIPES
 from fsl_wfrm.fewshot.metatraining.sources import Sources
 from fsl_wfrm.fewshot.metatraining.trainer import MetaTrainer
@@ -65,7 +65,7 @@ def test_steps_equal_a_plain_protonets_on_timm(head, store, tiny_backbone):
     optimiser = torch.optim.Adam(model.parameters(), lr=1e-3)
     with Store(store) as data:
         for episode in map(Sampler(data, split="train", way=3, shot=2, query=4).episode, range(4)):
-            pixels = decode(data, episode.support_images + episode.query_images, 32)
+            pixels = pixels_of(data, episode.support_images + episode.query_images, 32)
             support, queries = model(encoder.normalise(pixels)).split([6, 12])
             means = support.view(3, 2, -1).mean(dim=1)
             logits = -(torch.cdist(queries, means) ** 2)
@@ -90,7 +90,7 @@ def test_pmf_steps_equal_sgd_by_hand_on_timm_even_in_chunks(store, tiny_backbone
     with Store(store) as data:
         sampler = Sampler(data, split="train", way=3, shot=2, query=4)
         for episode, lr in zip(map(sampler.episode, range(3)), (0.01, 0.03, 0.02), strict=True):
-            pixels = decode(data, episode.support_images + episode.query_images, 32)
+            pixels = pixels_of(data, episode.support_images + episode.query_images, 32)
             support, queries = model(encoder.normalise(pixels)).split([6, 12])
             cosines = F.cosine_similarity(queries[:, None], support.view(3, 2, -1).mean(1), dim=2)
             loss = F.cross_entropy(scale * cosines, torch.arange(12) // 4)
@@ -150,7 +150,7 @@ def test_a_recipes_views_and_rates_reach_the_step(recipe, augmented, train, stor
         sampler = Sampler(data, split="train", way=4, shot=2, query=3)
         for index, (episode, pixels, _) in enumerate(seen):
             assert episode == sampler.episode(index)
-            clean = decode(data, episode.support_images + episode.query_images, 32)
+            clean = pixels_of(data, episode.support_images + episode.query_images, 32)
             assert (pixels != clean).flatten(1).any(dim=1).tolist() == [augmented] * 20
 
 

@@ -17,7 +17,7 @@ from fsl_wfrm.backbones.vit import ViTEncoder
 from fsl_wfrm.episodes import Sampler, Store
 from fsl_wfrm.fewshot import finetune
 from fsl_wfrm.fewshot.chunks import Chunking
-from fsl_wfrm.fewshot.evaluation.episodes import decode
+from fsl_wfrm.fewshot.evaluation.episodes import pixels_of
 from fsl_wfrm.fewshot.finetune import fine_tune
 from fsl_wfrm.fewshot.frozen import FrozenPass
 from fsl_wfrm.fewshot.methods.views import DRAWS
@@ -198,7 +198,7 @@ def test_the_feature_plot_shows_the_tuned_half_alone(toy_store, tiny_backbone):
     run = evaluate(toy_store, method, 1, steps=0, precision="fp32", **options)
     with Store(toy_store) as store:
         queries = Sampler(store, way=3, shot=1, query=2).episode(0).query_images
-        pixels = decode(store, queries, 32)
+        pixels = pixels_of(store, queries, 32)
     frozen = F.normalize(encode(ViTEncoder(load_backbone(tiny_backbone), 32), pixels))
     plotted = run.scores[0].features["components"]
     np.testing.assert_allclose(pdist(plotted), pdist(frozen), rtol=0.02)

@@ -22,6 +22,8 @@ def test_the_interval_is_scipys_for_as_many_trials_as_groups(right, total, copie
     expected = binomtest(right, total).proportion_ci(method="wilson")
     interval = Estimate.of(groups < right, groups).interval
     assert interval == pytest.approx([100 * end for end in expected], abs=0.01)
+    twice = np.arange(2 * total).repeat(copies)
+    assert Estimate.of(twice < 2 * right, twice, held_out=True).interval == pytest.approx(interval)
 
 
 @pytest.mark.parametrize("method", ["instant", "protonet"])

@@ -34,6 +34,17 @@ def test_the_solution_and_held_out_predictions_equal_scikit_learns(count, width,
         np.testing.assert_allclose(prediction, expected, atol=1e-8)
 
 
+def test_a_group_larger_than_the_columns_is_held_out_without_a_square_of_its_size(monkeypatch):
+    random, groups = np.random.RandomState(0), np.arange(700) // 600
+    features, targets = random.normal(3, 1, (700, 6)), random.normal(size=(700, 2))
+    ours = Ridge(*map(torch.tensor, (features, np.arange(700), np.ones(6), targets)), 0.3)
+    sizes, freedom = [], Ridge._freedom
+    monkeypatch.setattr(Ridge, "_freedom", lambda r, own: sizes.append(len(own)) or freedom(r, own))
+    expected = linear_model.Ridge(alpha=0.3).fit(features[600:], targets[600:]).predict(features)
+    np.testing.assert_allclose(ours.held_out(torch.tensor(groups))[:600], expected[:600], atol=1e-8)
+    assert sizes == [100]
+
+
 def problem(way):
     """Three centred kernels, of which the first knows the labels best."""
     random = np.random.RandomState(way)

@@ -101,7 +101,7 @@ def episodes_ahead(device: torch.device) -> int:
     return max(1, 6 // workers_on(device)) if is_gpu(device) else 1
 
 
-def decode(store: Store, indices: Sequence[int], size: int, resize: str = "squash") -> Tensor:
+def pixels_of(store: Store, indices: Sequence[int], size: int, resize: str = "squash") -> Tensor:
     is_float = resize == "paper"
     shape, dtype = ((3, size, size), "float32") if is_float else ((size, size, 3), "uint8")
     pixels = np.empty((len(indices), *shape), dtype)
@@ -170,7 +170,7 @@ class Scorer:
             yield fresh, cached.intersection(images)
 
     def _decode(self, indices: Sequence[int]) -> tuple[Sequence[int], Tensor]:
-        return indices, decode(self.store, indices, self.encoder.image_size, self.resize)
+        return indices, pixels_of(self.store, indices, self.encoder.image_size, self.resize)
 
     def _encode(self, pixels: Tensor) -> Tensor:
         features = self._frozen.encode(pixels)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fsl_wfrm.episodes import Episode, Sampler, Store
 from fsl_wfrm.errors import InputError
-from fsl_wfrm.fewshot.evaluation.episodes import decode
+from fsl_wfrm.fewshot.evaluation.episodes import pixels_of
 from fsl_wfrm.images.augment import Augmentation
 
 ValidationEpisodes = Sequence[tuple[Store, Sequence[Episode]]]
@@ -52,7 +52,7 @@ class Sources:
         store, episode = self.stores[source], self._train[source].episode(step)
         images = episode.support_images + episode.query_images
         if augmentation is None:
-            return episode, decode(store, images, size)
+            return episode, pixels_of(store, images, size)
         rng = np.random.default_rng(seeds.spawn(1)[0])
         views = [augmentation(store.image(index), size, rng) for index in images]
         return episode, torch.from_numpy(np.stack(views))

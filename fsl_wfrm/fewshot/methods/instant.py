@@ -98,7 +98,7 @@ class Instant:
         units = variances.clamp(min=_LEAST_VARIANCE)
         crowding = _crowding(features[objects, : widths[0]], labels[objects])
         prior, ridge = self.prior(crowding, len(objects))
-        shares, shrinkage = prior[: len(widths)], 0.0
+        shares, shrinkage, noise = prior[: len(widths)], 0.0, ridge
         # Near-copies would pass for proof that a tap knows the classes, so each object counts once.
         if len(objects) > targets.shape[1] > 1:
             sample = objects[_evidence_sample(labels[objects])]
@@ -109,15 +109,19 @@ class Instant:
             # where τ is the ratio of the noise to the variance between classes.
             total, signal = (float(shares @ (part / units)) for part in (variances, between))
             signal = max(signal, 1e-3)
-            shrinkage = self.rebalance * (max(total - signal, 0) + ridge) / signal
+            noise += max(total - signal, 0)
+            shrinkage = self.rebalance * noise / signal
 
         scales = (shares / units).sqrt().to(features.dtype).repeat_interleave(torch.tensor(widths))
-        counts = targets.sum(dim=0)
+        members = _pairs(labels[rows], groups[rows])
+        # Images of one object share a part of their noise, which more of them cannot average out.
+        common = max(0, 1 - (_within_objects(features, rows, members, scales) + ridge) / noise)
+        worths = 1 / (1 + common * (members.bincount()[members] - 1).to(features.dtype))
+        counts = worths @ targets
         gains = self.scale * (1 + shrinkage / counts) / (1 + shrinkage / counts.mean())
         regression = Ridge(features, rows, scales, targets, ridge)
-        return Solution(
-            regression, rows, labels[rows], groups[rows], shares, scales, shrinkage, gains, crowding
-        )
+        own = rows, labels[rows], groups[rows], worths
+        return Solution(regression, *own, shares, scales, shrinkage, gains, crowding)
 
 
 @dataclass(frozen=True)
@@ -129,6 +133,8 @@ class Solution:
     """[N]: those images."""
     labels: Tensor
     groups: Tensor
+    worths: Tensor
+    """[N]: what each counts for in its class: 1, or less if its object has other images."""
     shares: Tensor
     """The weight of each tap's kernel, once that has a variance of 1."""
     scales: Tensor
@@ -151,10 +157,10 @@ class Solution:
         """
         groups = self.groups.unique(return_inverse=True)[1]
         holds = self.gains.new_zeros(int(groups.max()) + 1, len(self.gains))
-        holds[groups, self.labels] = 1
+        holds.index_put_((groups, self.labels), self.worths, accumulate=True)
         whole = holds.sum(dim=0)
         left = whole - holds[groups]
-        scored = whole[self.labels] > 1
+        scored = left.gather(1, self.labels[:, None])[:, 0] > 0
         if not scored.any():
             return self.rows[:0], left[:0]
         # A class that is one object short would otherwise lose for that reason alone.
@@ -168,8 +174,7 @@ class Solution:
 
 def distinct_rows(labels: Tensor, identities: Tensor) -> Tensor:
     """The first row of each different image, or of each group, in each class."""
-    pairs = (labels * (int(identities.max()) + 1) + identities).unique(return_inverse=True)[1]
-    rows = torch.arange(len(labels))
+    pairs, rows = _pairs(labels, identities), torch.arange(len(labels))
     first = rows.new_zeros(int(pairs.max()) + 1)
     return first.scatter_reduce_(0, pairs, rows, "amin", include_self=False).sort().values
 
@@ -184,6 +189,20 @@ def require_room_to_solve(images: int, way: int, columns: int, spare: int) -> No
             f"{(needed - spare) / 1e9:.2f}GB more memory than is spare. Free some, raise "
             "--max-memory, or use fewer images."
         )
+
+
+def _pairs(labels: Tensor, groups: Tensor) -> Tensor:
+    """Numbers from 0, equal for rows that share both."""
+    pairs: Tensor = (labels * (int(groups.max()) + 1) + groups).unique(return_inverse=True)[1]
+    return pairs
+
+
+def _within_objects(features: Tensor, rows: Tensor, members: Tensor, scales: Tensor) -> float:
+    """The variance among the scaled features of one object's images, from a sample of pairs."""
+    order = members.argsort(stable=True)
+    same = (members[order].diff() == 0).nonzero()[:BLOCK, 0]
+    differences = features[rows[order[same]]].sub_(features[rows[order[same + 1]]]).mul_(scales)
+    return float(differences.square_().sum()) / max(1, 2 * len(same))
 
 
 def _crowding(features: Tensor, labels: Tensor) -> float:
