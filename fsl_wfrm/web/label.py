@@ -6,7 +6,7 @@ import socket
 import threading
 import webbrowser
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import uvicorn
@@ -14,6 +14,9 @@ import uvicorn
 from fsl_wfrm.fewshot.labelling.worker import Worker
 from fsl_wfrm.web.hosting import address
 from fsl_wfrm.web.label_routes import make_app
+
+_ENDINGS = ("SIGTERM", "SIGHUP")
+"""Windows has no SIGHUP, and under nohup it stays ignored."""
 
 
 @contextmanager
@@ -51,10 +54,10 @@ def opened_in_browser(url: str, folder: Path) -> Iterator[None]:
 
 
 def work_until_interrupted(worker: Worker) -> None:
-    """Ctrl-C and SIGTERM both end it."""
-    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        with suppress(KeyboardInterrupt):
-            worker.run(threading.Event())
-    finally:
-        signal.signal(signal.SIGTERM, earlier)
+    """Ctrl-C, SIGTERM and the closing of the terminal all end it, so that the model is saved."""
+    with ExitStack() as stack, suppress(KeyboardInterrupt):
+        for ending in signal.Signals:
+            if ending.name in _ENDINGS and signal.getsignal(ending) == signal.SIG_DFL:
+                signal.signal(ending, signal.default_int_handler)
+                stack.callback(signal.signal, ending, signal.SIG_DFL)
+        worker.run(threading.Event())
