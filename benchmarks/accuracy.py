@@ -26,7 +26,7 @@ SETS = {
     "vgg_flower": "vgg_flower",
 }
 # A sign step of 0.51 = 10/√384 is as long as WFRM's on a ViT-S.
-METHODS = "protonet,instant,ett,wfrm,fgsm-f@rho=0.51,wfrm-plus,dipa"
+METHODS = "protonet,instant,ett,wfrm,fgsm-f@rho=0.51,wfrm-plus,wfrm-plus@alpha=0,dipa"
 CONTROLS = {"deta-unweighted": replace(choose_method("deta"), head=DETA(weighted=False))}
 
 

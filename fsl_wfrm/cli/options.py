@@ -30,7 +30,7 @@ METHODS = (
 )
 _STEPS = "Fine-tuning steps.{} [default: the method's; 40 for wfrm]"
 _RATE = "Learning rate.{} [default: the method's; 0.001 for wfrm]"
-_RHO = "Perturbation radius.{} [default: 10; fgsm-f 0.01; wfrm-plus 0.4 of the features' spread]"
+_RHO = "Perturbation radius.{} [default: 10; fgsm-f 0.01; wfrm-plus 0.7 of the features' spread]"
 _ALPHA = "Weight of the perturbed loss.{} [default: 0.5]"
 Steps = Annotated[int | None, Option(help=_STEPS.format(""))]
 

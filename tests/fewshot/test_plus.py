@@ -35,7 +35,7 @@ from fsl_wfrm.parts import (
     choose_method,
 )
 from tests.fewshot.test_extending import QUERIES, exported
-from tests.fewshot.test_rivals import IMAGES, LABELS, VARIANTS, encoder_of, train
+from tests.fewshot.test_rivals import IMAGES, LABELS, VARIANTS, encoder_of, prototype_loss, train
 from tests.helpers import DEVICES, encode, picture, tiny_vit
 
 PLUS = choose_method("wfrm-plus")
@@ -58,10 +58,6 @@ def class_tokens(model, images):
     return torch.cat([leading[:, 0] for _, leading in depths], dim=1)
 
 
-def instants_logits(support, queries, widths):
-    return Instant().fit(support, widths, LABELS).readout().logits(queries)
-
-
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("variant", "depth"), [("layer-scale", 10), ("registers", 4)])
 def test_the_whole_recipe_is_what_the_manual_says(variant, depth, device):
@@ -71,43 +67,43 @@ def test_the_whole_recipe_is_what_the_manual_says(variant, depth, device):
     draws = 2 * torch.rand(4, 8, DRAWS, generator=torch.Generator().manual_seed(0)) - 1
     optimiser = torch.optim.Adam(learned, betas=(0.7, 0.999))
 
-    def prototype_loss(scored, support):
-        means = torch.stack([support[label == LABELS].mean(dim=0) for label in range(3)])
-        return F.cross_entropy(7 * F.cosine_similarity(scored[:, None], means, dim=2), LABELS)
-
     def loss(step):
         optimiser.param_groups[0]["lr"] = 4.5e-3 * [0.5, 0.75, 0.5, 0.25][step]
         h = class_tokens(tuned, Views(crop=0.25).apply(IMAGES, draws[step].double()))
         gradient = torch.func.grad(lambda x: prototype_loss(x, x))(h.detach())
-        radius = 0.4 * (h - h.mean(dim=0)).detach().norm(dim=1, keepdim=True)
+        radius = 0.7 * (h - h.mean(dim=0)).detach().norm(dim=1, keepdim=True)
         return (prototype_loss(h, h) + prototype_loss(h + radius * F.normalize(gradient), h)) / 2
 
     losses, queries = train(optimiser, loss, 4), IMAGES.flip(3)
     fitted = fine_tune(encoder, method, IMAGES, LABELS, chunking=Chunking(3, 4))
     assert fitted.losses == pytest.approx(losses, rel=1e-4)
 
-    own = (F.normalize(class_tokens(tuned, x)).detach() for x in (IMAGES, queries))
+    support, asked = (F.normalize(class_tokens(tuned, x)).detach() for x in (IMAGES, queries))
+    own = Instant().fit(support, [4 * 32], LABELS).readout().logits(asked)
     untouched = FrozenPass(encoder, with_taps=True)
     support, asked = (untouched.tapped(untouched.encode(x)) for x in (IMAGES, queries))
     instant = Instant().fit(support, untouched.widths, LABELS)
-    share = PLUS.blend.tuned_share(instant.crowding)
-    expected = instant.readout().logits(asked).lerp(instants_logits(*own, [4 * 32]), share)
+    share = PLUS.blend.tuned_share(instant.crowding, 8 / 3)
+    expected = instant.readout().logits(asked).lerp(own, share)
     logits = fitted.logits(fitted.features(encoder, queries)).cpu()
     np.testing.assert_allclose(logits, expected, atol=1e-3)
 
 
-@pytest.mark.parametrize(("crowding", "share"), [(0.1, 0.18), (0.35, 0.39), (0.9, 0.6)])
-def test_tuning_has_less_say_where_the_backbone_knows_the_domain(crowding, share):
+@pytest.mark.parametrize(
+    ("crowding", "shots", "copies", "share"),
+    [(0.1, 1, 1, 0), (0.1, 1, 16, 0), (0.1, 16, 1, 0.3), (0.35, 1, 1, 0.3), (0.9, 1, 1, 0.6)],
+)
+def test_tuning_has_less_say_where_the_backbone_knows_the_domain(crowding, shots, copies, share):
     """The frozen feature is noise about a common part, whose size sets the crowding."""
-    rows = torch.randn(9, 20_008, generator=torch.Generator().manual_seed(0)).double()
-    tuned, frozen = rows[:8, :8], rows[:8, 8:]
-    frozen = (1 - crowding) ** 0.5 * frozen + crowding**0.5 * rows[8, 8:]
-    features = torch.cat([tuned, frozen], dim=1)
-    logits = PLUS.blend.readout(features, [20_000], LABELS).logits(features)
-    halves = [instants_logits(half, half, [half.shape[1]]) for half in (frozen, tuned)]
-    gap = halves[1] - halves[0]
-    found = ((logits - halves[0]) * gap).sum() / gap.square().sum()
-    assert float(found) == pytest.approx(share, abs=0.01)
+    groups = torch.arange(3 * shots).repeat(copies)
+    rows = torch.randn(1 + 3 * shots, 50_008, generator=torch.Generator().manual_seed(0)).double()
+    tuned, noise, common = rows[groups, :8], rows[groups, 8:], rows[-1, 8:]
+    frozen = (1 - crowding) ** 0.5 * noise + crowding**0.5 * common
+    readout = PLUS.blend.readout(torch.cat([tuned, frozen], dim=1), [50_000], groups % 3, groups)
+    alone = Instant().fit(tuned, [8], groups % 3, groups).readout()
+    assert float(readout.weight[:, :8].norm() / alone.weight.norm()) == pytest.approx(
+        share, abs=0.02
+    )
 
 
 def test_the_frozen_half_is_instant_with_the_users_groups(tiny):

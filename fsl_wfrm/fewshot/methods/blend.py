@@ -1,5 +1,6 @@
 """A readout in which the tuned and the frozen backbone each have a say."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
@@ -8,11 +9,11 @@ import torch
 from torch import Tensor
 
 from fsl_wfrm.errors import require_between
-from fsl_wfrm.fewshot.methods.instant import Instant
+from fsl_wfrm.fewshot.methods.instant import Instant, distinct_rows
 from fsl_wfrm.model.readout import LinearReadout
 
 _FAMILIAR, _UNFAMILIAR = 0.2, 0.5
-"""The crowding below which a domain has the whole `caution`, and that above which it has none."""
+"""The crowding below which a domain is wholly familiar, and that above which it is not at all."""
 
 
 @dataclass(frozen=True)
@@ -24,15 +25,17 @@ class Blend:
 
     frozen_share: float = 0.4
     _: KW_ONLY
-    caution: float = 0.7
-    """How much of the tuned share goes to `instant` too, where the backbone knows the domain."""
+    caution: float = 1.0
+    """How much of the tuned share goes to `instant` too, at one shot in a familiar domain."""
 
     def __post_init__(self) -> None:
         require_between("frozen_share", self.frozen_share, 0, 1)
         require_between("caution", self.caution, 0, 1)
 
-    def tuned_share(self, crowding: float) -> float:
-        withheld = float(np.interp(crowding, [_FAMILIAR, _UNFAMILIAR], [self.caution, 0]))
+    def tuned_share(self, crowding: float, shots: float) -> float:
+        """Where the backbone knows the domain, tuning on a few images mostly fits their noise."""
+        familiarity = float(np.interp(crowding, [_FAMILIAR, _UNFAMILIAR], [1, 0]))
+        withheld = self.caution * familiarity / math.pow(shots, 1 / 4)
         return (1 - self.frozen_share) * (1 - withheld)
 
     def readout(
@@ -47,7 +50,8 @@ class Blend:
         width = features.shape[1] - sum(tap_widths)
         tuned = Instant().fit(features[:, :width], [width], labels, groups, identities).readout()
         solution = Instant().fit(features[:, width:], tap_widths, labels, groups, identities)
-        frozen, share = solution.readout(), self.tuned_share(solution.crowding)
+        shots = len(distinct_rows(solution.labels, solution.groups)) / len(tuned.weight)
+        frozen, share = solution.readout(), self.tuned_share(solution.crowding, shots)
         assert tuned.bias is not None
         assert frozen.bias is not None
         weight = torch.cat([share * tuned.weight, (1 - share) * frozen.weight], dim=1)

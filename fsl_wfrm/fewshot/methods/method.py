@@ -145,8 +145,8 @@ METHODS = {
     "wfrm": replace(_ETT, perturbation=WFRM()),
     "wfrm-plus": Method(
         ScaleShiftOrNorms(),
-        Prototypes(scale=7.0, projection=False),
-        RelativeWFRM(centred=True),
+        _COSINE,
+        RelativeWFRM(rho=0.7, centred=True),
         _one_rate(4.5e-3, steps=14, adapter_weight_decay=0.0, momentum=0.7, anneal=True),
         Views(crop=0.25),
         Blend(),
