@@ -34,16 +34,17 @@ def test_zero_shot_gives_the_logits_of_transformers_clip(clip, named, device):
 @pytest.mark.weights
 def test_zero_shot_gives_the_logits_of_the_real_siglip(flowers):
     name, kinds = "google/siglip-base-patch16-224", ["daisy", "roses", "sunflowers"]
-    paths = [flowers[kind][0] for kind in kinds]
-    classifier = FewShotClassifier("zero-shot", backbone=name).fit(paths, kinds)
+    # Already of the model's size, since the processor resizes with another library than Pillow.
+    images = [Image.open(flowers[kind][0]).resize((224, 224)) for kind in kinds]
+    classifier = FewShotClassifier("zero-shot", backbone=name).fit(images, kinds)
     model, processor = hf.AutoModel.from_pretrained(name), hf.AutoProcessor.from_pretrained(name)
-    sentences, images = [f"a photo of {kind}." for kind in kinds], list(map(Image.open, paths))
+    sentences = [f"a photo of {kind}." for kind in kinds]
     inputs = processor(text=sentences, images=images, padding="max_length", return_tensors="pt")
     with torch.no_grad():
         theirs = (model(**inputs).logits_per_image - model.logit_bias) / model.logit_scale.exp()
-    ours = classifier.decision_function(paths) / 100
+    ours = classifier.decision_function(images) / 100
     print("Largest difference in a cosine:", np.abs(ours - theirs.numpy()).max())
-    np.testing.assert_allclose(ours, theirs, atol=2e-4)
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
     assert ours.argmax(axis=1).tolist() == [0, 1, 2]
 
 

@@ -85,6 +85,15 @@ def test_a_held_out_group_has_no_say_even_in_the_trust():
         torch.testing.assert_close(logits[own], solution.gains * scores[own], rtol=1e-3, atol=1e-3)
 
 
+def test_what_the_names_add_to_held_out_logits_favours_no_images_own_class():
+    features, labels, groups, names = task(shots=2)
+    solution = solved(features, labels, groups, names)
+    plain = Instant().fit(features, WIDTHS, labels, groups)
+    assert plain.shrinkage > 0.5
+    added = solution.held_out()[1] - plain.held_out()[1]
+    torch.testing.assert_close(added.sum(dim=1), torch.zeros(len(labels)).double())
+
+
 @pytest.mark.parametrize("shots", [1, 4])
 def test_wrong_names_are_not_trusted(shots):
     features, labels, groups, names = task(shots)

@@ -91,22 +91,29 @@ class NamedSolution(Solution):
         bias = self.regression.bias - self.trust * self.cosines.bias
         return LinearReadout(self.gains[:, None] * weight, self.gains * bias)
 
+    def held_out(self) -> tuple[Tensor, Tensor]:
+        rows, logits = super().held_out()
+        if not len(rows):
+            return rows, logits
+        # instant makes up for the object that an image's own class is short of. The names lose
+        # nothing by that, so raising their part too would favour the right answer.
+        _, from_names = self._parts_held_out()
+        return rows, logits + self.gains * from_names[torch.isin(self.rows, rows)]
+
     def is_helped(self) -> bool:
         """Whether the names probably mean something, and lower any held-out squared error."""
-        groups = self.groups.unique(return_inverse=True)[1]
-        objects = self.labels[distinct_rows(self.labels, groups)].bincount()
+        objects = self.labels[distinct_rows(self.labels, self.groups)].bincount()
         scored = objects[self.labels] > 1
         if self.belief <= 0.5 or not scored.any():
             return self.belief > 0.5
-        with_names, without = (
-            (scores - self.regression.targets)[scored].square().sum()
-            for scores in (self._scores_held_out(groups), self.regression.held_out(groups))
-        )
-        return bool(with_names < without)
+        scores, from_names = self._parts_held_out()
+        errors = (scores - self.regression.targets)[scored]
+        return bool((errors + from_names[scored]).square().sum() < errors.square().sum())
 
-    def _scores_held_out(self, groups: Tensor) -> Tensor:
-        """The trust too is found again without each group."""
+    def _parts_held_out(self) -> tuple[Tensor, Tensor]:
+        """instant's scores, and what the names add. The trust too is found without each group."""
         plain, cosines = self.regression, self.cosines
+        groups = self.groups.unique(return_inverse=True)[1]
         scores, missed = plain.held_out(groups), cosines.targets - cosines.held_out(groups)
         whole = _products(plain, cosines, plain.targets, cosines.targets).sum(dim=0)
         # What a group adds to a product is its residuals times its held-out errors.
@@ -114,7 +121,7 @@ class NamedSolution(Solution):
         sizes = groups[distinct_rows(self.labels, groups)].bincount()
         left = whole - added.new_zeros(len(sizes), 3).index_add_(0, groups, added)
         trusts, _ = self.head.weigh(left, sizes.sum() - sizes, len(self.names))
-        return scores + trusts[groups, None].to(scores.dtype) * missed
+        return scores, trusts[groups, None].to(scores.dtype) * missed
 
 
 def _products(plain: Ridge, named: Ridge, labels: Tensor, cosines: Tensor) -> Tensor:
