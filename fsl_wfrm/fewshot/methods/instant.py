@@ -165,11 +165,8 @@ class Solution:
             return self.rows[:0], left[:0]
         # A class that is one object short would otherwise lose for that reason alone.
         gains = self.gains * (1 + self.shrinkage / left) / (1 + self.shrinkage / whole)
-        logits = self._scores_held_out(groups).mul_(gains)
+        logits = self.regression.held_out(groups).mul_(gains)
         return self.rows[scored], logits.masked_fill_(left == 0, -math.inf)[scored]
-
-    def _scores_held_out(self, groups: Tensor) -> Tensor:
-        return self.regression.held_out(groups)
 
 
 def distinct_rows(labels: Tensor, identities: Tensor) -> Tensor:
