@@ -9,6 +9,7 @@ from benchmarks import accuracy, keep, picture
 from benchmarks.picture import ROOT, SCORES
 from fsl_wfrm import InputError, evaluate
 from fsl_wfrm.fewshot.methods.choosing import choose_rows
+from fsl_wfrm.report.tables import figure
 from fsl_wfrm.results import load_run
 
 
@@ -35,7 +36,14 @@ def test_the_readme_has_the_table_and_the_picture_of_the_committed_scores():
         assert f">{name}</text>" in text_of("docs/accuracy.svg")
 
 
-@pytest.mark.parametrize("name", ["5-shot", "timing"])
+def test_the_manuals_gain_under_the_papers_sampler_is_that_of_the_committed_scores():
+    run = load_run(SCORES / "paper-sampler")
+    pairs = len(run.gains("omniglot", "wfrm", "ett"))
+    gain = figure(*run.gain(["omniglot"], "wfrm", "ett", "student"), "+.1f")
+    assert f"On the first {pairs} episodes, `wfrm` is {gain} points" in text_of("docs/results.md")
+
+
+@pytest.mark.parametrize("name", ["5-shot", "timing", "paper-sampler"])
 def test_the_committed_scores_are_of_the_methods_as_they_are_now(name):
     stored = load_run(SCORES / name).manifest.methods
     rows = choose_rows(list(stored), lr="paper")
