@@ -61,7 +61,7 @@ class RelativeWFRM(Perturbation):
         if self.rho > 1:
             raise ValueError(
                 f"Here rho is a share of a feature's length, so at most 1, not {self.rho}. "
-                "Give each method its own, as in wfrm@rho=10,wfrm-plus@rho=0.4."
+                "Give each method its own, as in wfrm@rho=10,wfrm-plus@rho=0.7."
             )
 
     def epsilon(self, loss_fn: LossFunction, features: Tensor) -> Tensor:

@@ -183,6 +183,17 @@ def test_a_corrected_row_is_refused_and_others_are_added(
     assert "pmf@lr=0.01" in render(run)
 
 
+def test_a_run_of_the_former_wfrm_plus_reports_and_is_not_extended(tiny_backbone, tmp_path):
+    options = {"backbone": tiny_backbone, "image_size": 32, "precision": "fp32"}
+    options |= {"steps": 2, "way": 3, "shot": 2, "query": 2}
+    folder = shutil.copytree(DATA / "v5/plus-run", tmp_path / "run")
+    with pytest.raises(InputError, match=r"wfrm-plus adapter.*LayerNorms.*corrected since"):
+        evaluate(V1 / "store.h5", "wfrm-plus", 2, folder, **options)
+    run = evaluate(V1 / "store.h5", "protonet", 1, folder, **options)
+    assert [s.correct for s in run.scores if s.method == "wfrm-plus"] == [(1, 1, 1)]
+    assert "wfrm-plus" in render(load_run(folder))
+
+
 def test_a_version_6_run_opens_and_is_extended(tiny_backbone, tmp_path):
     options = {"backbone": tiny_backbone, "image_size": 32, "precision": "fp32"}
     options |= {"steps": 12, "way": 3, "shot": 2, "query": 2}

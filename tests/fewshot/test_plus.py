@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from scipy.spatial.distance import pdist
 
+from benchmarks import plus as benchmark
+from benchmarks import support_sets
 from fsl_wfrm import FewShotClassifier, InputError, evaluate
 from fsl_wfrm.backbones import load_backbone
 from fsl_wfrm.backbones.taps import tapped
@@ -36,7 +38,7 @@ from fsl_wfrm.parts import (
 )
 from tests.fewshot.test_extending import QUERIES, exported
 from tests.fewshot.test_rivals import IMAGES, LABELS, VARIANTS, encoder_of, prototype_loss, train
-from tests.helpers import DEVICES, encode, picture, tiny_vit
+from tests.helpers import DEVICES, encode, picture, shared, tiny_vit
 
 PLUS = choose_method("wfrm-plus")
 LAYERS = ("norm1", "attn.qkv", "attn.proj", "norm2", "mlp.fc1", "mlp.fc2")
@@ -216,6 +218,19 @@ def test_it_takes_no_rate_from_the_datasets_name(toy_store, tiny_backbone):
     run = evaluate(toy_store, "wfrm,wfrm-plus", 1, lr="paper", steps=1, **options)
     rates = [method["schedule"]["lr"] for method in run.manifest.methods.values()]
     assert rates == ["paper", PLUS.schedule.lr]
+
+
+def test_the_benchmark_scores_another_blend_without_tuning_again(
+    tiny_backbone, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setitem(support_sets.SOURCES, "flowers", ("flowers", "flowers", 3, 8))
+    flags = [str(shared("data/flowers.zip").parent), "--out", str(tmp_path), "--sets", "flowers"]
+    flags += ["--backbone", str(tiny_backbone), "--image-size", "32", "--shot", "2"]
+    benchmark.main([*flags, "--method", "wfrm-plus@steps=2"])
+    capsys.readouterr()
+    monkeypatch.delattr(benchmark, "fine_tune")
+    benchmark.main([*flags, "--method", "wfrm-plus@steps=2@blend.frozen_share=1"])
+    assert "+0.0 ± 0.0" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
