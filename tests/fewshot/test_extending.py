@@ -72,8 +72,7 @@ def test_rivals_are_fitted_saved_and_exported(name, tiny, toy_images, tmp_path):
 def test_a_linear_probe_can_be_cross_validated(cli, toy_images, tiny_backbone, tmp_path):
     flags = ("--backbone", tiny_backbone, "--image-size", 32, "--out", tmp_path / "m")
     result = cli("fit", toy_images, "--method", "linear-probe", "--validate", *flags)
-    assert "Held-out accuracy of linear-probe: " in result.out
-    assert "of 7 images" in result.out.splitlines()[-1]
+    assert "Method: linear-probe\nHeld-out accuracy: 100.0% (7 images;" in result.out
 
 
 class Nearest(parts.Readout):

@@ -44,6 +44,7 @@ def assert_same_model(one, other):
     [
         ["--steps", 2],
         ["--method", "wfrm", "--steps", 2, "--lr", 0.01, "--seed", 4, "--calibrate"],
+        ["--method", "protonet", "--validate"],
         ["--method", "instant", "--pixel-range", "20,200", "--bands", "3,2,1"],
     ],
 )
