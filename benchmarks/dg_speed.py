@@ -86,9 +86,9 @@ def main(arguments: list[str] | None = None) -> None:
         sources = []
         for domain in read_domains([options.data], stack)[:-1]:
             data = load(domain, extractor.image_size, Meter("", 0, ignore_progress), print)
-            parts = data.domain.official_parts(0)
+            train, val, test = data.domain.official_parts(0)
             # Validation would hide the waiting, so it is cut to one image.
-            sources.append(Split(data, replace(parts, val=parts.val[:1])))
+            sources.append(Split(data, train, val[:1], test))
         schedule = replace(recipe.schedule, steps=options.rounds, milestones=())
         configurations = {
             "erm": Configuration(ALGORITHMS["erm"], Objective(), schedule),

@@ -16,6 +16,20 @@ from fsl_wfrm.settings import BACKBONE, BACKBONES, Hardware, Naming, Pretrained,
 
 logger = logging.getLogger(__name__)
 
+METHODS = (
+    "protonet, protonet-euclidean, instant, ett, fgsm-f, wfrm, wfrm-plus, dipa, ln-tune, lora, "
+    "linear-probe, pmf, full, url, tsa, deta, zero-shot, instant+names, tip-adapter, gda. Add a "
+    "perturbation as in lora+wfrm, or a setting as in fgsm-f@rho=0.51."
+)
+_SWEEP = "A list with commas is swept."
+_STEPS = f"Fine-tuning steps. {_SWEEP} [default: the method's; 40 for wfrm]"
+_RATE = (
+    f"Learning rate. {_SWEEP} `paper` gives eTT's family the paper's rate for each dataset. "
+    "[default: the method's; 0.001 for wfrm]"
+)
+_RHO = f"Perturbation radius. {_SWEEP} [default: 10; fgsm-f 0.01; wfrm-plus 0.7 of the spread]"
+_ALPHA = f"Weight of the perturbed loss. {_SWEEP} [default: 0.5]"
+
 
 def _refuse_models(stores: list[Path]) -> list[Path]:
     """As the arguments are parsed, so that it comes before any complaint about --out."""
@@ -35,7 +49,7 @@ def evaluate(
     ],
     out: Annotated[Path, Option(help="The run folder. Scores already in it are kept.")],
     method: Annotated[
-        str, Option(help=f"Methods to compare, separated by commas: {options.METHODS}")
+        str, Option(help=f"Methods to compare, separated by commas: {METHODS}")
     ] = "protonet,ett,fgsm-f,wfrm",
     episodes: options.Episodes = None,
     paper: options.Paper = False,
@@ -60,10 +74,10 @@ def evaluate(
             "tune less on them. [default: ImageNet and its subsets]",
         ),
     ] = None,
-    steps: options.StepList = None,
-    lr: options.RateList = None,
-    rho: options.RhoList = None,
-    alpha: options.AlphaList = None,
+    steps: Annotated[str | None, Option(metavar="N,...", help=_STEPS)] = None,
+    lr: Annotated[str | None, Option(metavar="X,...", help=_RATE)] = None,
+    rho: Annotated[str | None, Option(metavar="X,...", help=_RHO)] = None,
+    alpha: Annotated[str | None, Option(metavar="X,...", help=_ALPHA)] = None,
     config: options.Config = None,
     **flags: Any,
 ) -> None:

@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 def export(
-    model: options.ModelPath,
+    model: Annotated[Path, Argument(help="A model file made by `fit` or `dg`.")],
     out: Annotated[Path, Argument(help="The ONNX file to write.")],
     int8: Annotated[
         bool, Option("--int8", help="Round the weights to 8 bits: smaller, faster, less exact.")

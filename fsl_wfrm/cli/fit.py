@@ -102,13 +102,13 @@ def _describe_support(start: "Start") -> str:
     support = start.support
     counts = zip(map(str, support.classes), map(str, support.counts()), strict=True)
     lines = [aligned([("Class", "Images"), *counts], left=1), ""]
-    return "\n".join([*lines, *map(printable, start.review.warnings()), support.describe_groups()])
+    return "\n".join([*lines, *map(printable, start.warnings()), support.describe_groups()])
 
 
 def _describe_model(start: "Start", model: "Model", reason: str | None) -> str:
     from fsl_wfrm.model.estimate import WEAK_REJECTION, Estimate
 
-    method, frozen = model.training["method"], start.review.frozen
+    method, frozen = model.training["method"], start.instant.held_out
     lines = [f"Method: {method}" + (f", because {reason}." if reason else "")]
     if estimate := Estimate.stored(model.training):
         lines.append(f"Held-out accuracy: {estimate}")
@@ -119,7 +119,7 @@ def _describe_model(start: "Start", model: "Model", reason: str | None) -> str:
     else:
         lines.append("Held-out accuracy: unknown, because no class has two groups.")
     if frozen and method != start.instant.name:
-        lines.append(f"  That of {start.instant.name}, for comparison: {frozen}")
+        lines.append(f"  That of {start.instant.name}, for comparison: {frozen.estimate()}")
     if not model.is_calibrated:
         remedy = "--calibrate" if frozen else "images of two or more objects in a class"
         lines.append(f"The model is not calibrated, so it cannot --reject. That needs {remedy}.")
@@ -129,11 +129,11 @@ def _describe_model(start: "Start", model: "Model", reason: str | None) -> str:
 
 
 def _print_json(start: "Start", model: "Model", reason: str | None) -> None:
-    for warning in start.review.warnings():
+    for warning in start.warnings():
         logger.warning(warning)
     suspects = [
         {"path": suspect.path, "label": suspect.label, "looks_like": suspect.looks_like}
-        for suspect in start.review.suspects
+        for suspect in start.suspects
     ]
     found = {key: model.training[key] for key in ("method", "held_out", "rejection_is_weak")}
     found |= {"reason": reason, "calibrated": model.is_calibrated, "suspects": suspects}

@@ -222,20 +222,20 @@ def _scored(job: Job, rule: str, network: Network, shared: Trial) -> Iterator[Tr
     if not job.targets:
         correct = total = 0
         for source, split in enumerate(job.training.sources):
-            features = features_of(network, split, split.parts.val)
-            correct += count_correct(network, features, split.labels(split.parts.val), source)
+            features = features_of(network, split, split.val)
+            correct += count_correct(network, features, split.labels(split.val), source)
             total += len(features)
         method = row_name(job.method, suffixes([rule], False)[0])
         yield replace(shared, method=method, correct=correct, total=total)
     for target in job.targets:
-        features = features_of(network, target, target.parts.test)
+        features = features_of(network, target, target.test)
         trial = replace(
             shared, dataset=target.name, total=len(features), copies=job.copies[target.name]
         )
         if trial.criterion is None:
-            trial = replace(trial, criterion=accuracy_on(network, target, target.parts.val))
+            trial = replace(trial, criterion=accuracy_on(network, target, target.val))
         if not job.index:
-            labels = torch.from_numpy(target.data.domain.labels[target.parts.test])
+            labels = torch.from_numpy(target.data.domain.labels[target.test])
             trial = replace(trial, features=sampled_components(features, labels))
         for suffix, correct in _hits(job, rule, network, target, features).items():
             yield replace(trial, method=row_name(job.method, suffix), correct=correct)
@@ -243,11 +243,11 @@ def _scored(job: Job, rule: str, network: Network, shared: Trial) -> Iterator[Tr
 
 def _hits(job: Job, rule: str, network: Network, target: Split, features: Tensor) -> dict[str, int]:
     """How many of the target's images are labelled correctly, for each row's suffix."""
-    labels = target.labels(target.parts.test)
+    labels = target.labels(target.test)
     if not job.training.heterogeneous:
         return {suffixes([rule], False)[0]: count_correct(network, features, labels)}
-    known = features_of(network, target, target.parts.train).cpu().numpy()
-    known_labels, unknown = target.labels(target.parts.train).numpy(), features.cpu().numpy()
+    known = features_of(network, target, target.train).cpu().numpy()
+    known_labels, unknown = target.labels(target.train).numpy(), features.cpu().numpy()
     return {
         name: int((fit(known, known_labels).predict(unknown) == labels.numpy()).sum())
         for name, fit in CLASSIFIERS.items()

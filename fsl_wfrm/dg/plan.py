@@ -116,19 +116,19 @@ class Plan:
         if not self.recipe.heterogeneous:
             shared = tuple(sorted({name for data in sources for name in data.domain.classes}))
             target_parts = parts
-        scored = tuple(Split(data, target_parts(data.domain, seed), shared) for data in targets)
+        scored = tuple(Split(data, *target_parts(data.domain, seed), shared) for data in targets)
         if self.recipe.heterogeneous:
             for target in scored:
                 require_enough_to_fit(target)
-        return [Split(data, parts(data.domain, seed), shared) for data in sources], scored
+        return [Split(data, *parts(data.domain, seed), shared) for data in sources], scored
 
 
 def _count_copies(target: Split, sources: Sequence[Split]) -> int:
     """Its scored images that a source trains or validates on. If that is most, it is refused."""
-    scored = Counter(target.data.digests[row] for row in target.parts.test)
+    scored = Counter(target.data.digests[row] for row in target.test)
     shared = {
         source.name: scored.keys()
-        & {source.data.digests[row] for row in (*source.parts.train, *source.parts.val)}
+        & {source.data.digests[row] for row in (*source.train, *source.val)}
         for source in sources
     }
     copies = sum(scored[digest] for digest in set().union(*shared.values()))

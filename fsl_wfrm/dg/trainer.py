@@ -26,7 +26,7 @@ from fsl_wfrm.dg.network.objective import Losses
 from fsl_wfrm.dg.network.schedule import AUGMENTATIONS
 from fsl_wfrm.dg.network.scoring import accuracy_on, loss_on
 from fsl_wfrm.errors import DivergenceError, require_kind
-from fsl_wfrm.results.features import rounded
+from fsl_wfrm.results.log import rounded
 from fsl_wfrm.results.migrations import as_hashed
 from fsl_wfrm.runtime.checkpoint import Checkpoint
 from fsl_wfrm.runtime.devices import is_gpu, overriding, own_random_stream, seed_streams
@@ -57,7 +57,7 @@ class Training:
         heterogeneous: bool = False,
     ) -> "Training":
         """With the schedules counted in steps."""
-        schedule = configuration.schedule.in_steps([len(source.parts.train) for source in sources])
+        schedule = configuration.schedule.in_steps([len(source.train) for source in sources])
         start = configuration.warm_start
         if start is not None:
             start = cls.of(start, sources, seed).configuration
@@ -86,7 +86,7 @@ class Training:
         if self.sources[0].data.features is None:
             module = extractor.build()
         else:
-            features = torch.cat([own.images(own.parts.train, None) for own in self.sources])
+            features = torch.cat([own.images(own.train, None) for own in self.sources])
             module = Encoded(features, mapped=needs == "features").to(extractor.device)
         return Network(module, ways, schedule.dropout, schedule.freeze_batch_norm)
 
@@ -162,7 +162,7 @@ class Trainer:
             configuration.objective,
             configuration.schedule,
             sources=tuple(source.name for source in sources),
-            epoch=configuration.schedule.epoch([len(source.parts.train) for source in sources]),
+            epoch=configuration.schedule.epoch([len(source.train) for source in sources]),
             new_network=partial(training.network, extractor),
             batch_at=partial(_batch_at, self.network, self.batches),
         )
@@ -228,7 +228,7 @@ class Trainer:
         augmented = self.training.configuration.schedule.augment_validation
         augmentation = self.batches.augmentation if augmented else None
         return fmean(
-            measure(self.network, split, split.parts.val, source, augmentation)
+            measure(self.network, split, split.val, source, augmentation)
             for source, split in enumerate(self.training.sources)
         )
 
@@ -242,7 +242,7 @@ class Trainer:
         if omitted is None:
             trained.validations[done] = self._on_sources(accuracy_on)
         else:
-            trained.validations[done] = accuracy_on(self.network, omitted, omitted.parts.train)
+            trained.validations[done] = accuracy_on(self.network, omitted, omitted.train)
         self.learner.train()
         wanted = () if training.omitted else (trained.best(), training.keep, training.steps.stop)
         if done in wanted:

@@ -13,7 +13,8 @@ from typer.main import get_command
 
 import fsl_wfrm
 from fsl_wfrm.backbones.metatrained import BackboneFile
-from fsl_wfrm.cli import app, options
+from fsl_wfrm.cli import app
+from fsl_wfrm.cli.evaluate import METHODS as LISTED
 from fsl_wfrm.fewshot.methods.method import METHODS
 from fsl_wfrm.results import load_run
 from tests.dg.helpers import write_domains
@@ -165,7 +166,7 @@ def test_a_commands_flags_are_its_functions_keywords_with_the_same_defaults(name
 
 
 def test_the_help_lists_the_table_of_methods():
-    assert options.METHODS.partition(".")[0].split(", ") == list(METHODS)
+    assert LISTED.partition(".")[0].split(", ") == list(METHODS)
 
 
 @pytest.fixture

@@ -52,7 +52,7 @@ def same(first, second):
 
 def split_of(domain, size=16):
     data = load(domain, size, Meter("", 0, ignore_progress), print)
-    return Split(data, data.domain.official_parts(0))
+    return Split(data, *data.domain.official_parts(0))
 
 
 def toy_split(number, way=3):

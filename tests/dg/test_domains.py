@@ -67,11 +67,11 @@ def test_pacs_with_its_lists(layout, zipped, tmp_path):
         root = tmp_path / shutil.make_archive(root, "zip", root)
     domains = read(root)
     assert list(domains) == ["art_painting", "sketch"]
-    parts = domains["sketch"].official_parts(0)
-    assert listed(domains["sketch"], parts.train) == [("1", "dog"), ("3", "horse")]
-    assert listed(domains["sketch"], parts.val) == [("2", "dog")]
-    assert len(parts.test) == 4
-    scored = domains["sketch"].probe_parts(0).test
+    train, val, test = domains["sketch"].official_parts(0)
+    assert listed(domains["sketch"], train) == [("1", "dog"), ("3", "horse")]
+    assert listed(domains["sketch"], val) == [("2", "dog")]
+    assert len(test) == 4
+    *_, scored = domains["sketch"].probe_parts(0)
     assert listed(domains["sketch"], scored) == [("2", "dog"), ("4", "horse")]
 
 
@@ -90,7 +90,7 @@ def test_images_beside_domains_or_splits_are_named(tmp_path, caplog):
 
 def test_the_real_pacs_has_its_published_counts():
     domains = read(shared("data/pacs.zip"))
-    counts = {name: [*map(len, vars(d.official_parts(0)).values())] for name, d in domains.items()}
+    counts = {name: [*map(len, d.official_parts(0))] for name, d in domains.items()}
     assert counts == {
         "art_painting": [1840, 208, 2048],
         "cartoon": [2107, 237, 2344],
@@ -110,7 +110,7 @@ def test_vlcs_with_its_split_folders(tmp_path):
         touch(tmp_path / "VLCS" / name, names)
     domain = read(tmp_path)["SUN"]
     assert domain.classes == ("bird", "car", "chair", "dog", "person")
-    found = [sorted(listed(domain, rows)) for rows in vars(domain.official_parts(0)).values()]
+    found = [sorted(listed(domain, rows)) for rows in domain.official_parts(0)]
     assert found == [[(i, c) for i in own for c in domain.classes] for own in ("12", "3", "45")]
 
 
@@ -118,9 +118,9 @@ def test_dassls_officehome_is_tested_whole(tmp_path):
     names = [f"{p}/{c}/{i}.jpg" for p, i in (("train", 1), ("val", 2)) for c in ("Bed", "train")]
     touch(tmp_path / "office_home_dg/art", names), touch(tmp_path / "office_home_dg/clipart", names)
     domain = read(tmp_path)["art"]
-    parts = domain.official_parts(0)
-    assert listed(domain, parts.val) == [("2", "Bed"), ("2", "train")]
-    assert len(parts.test) == 4
+    _, val, test = domain.official_parts(0)
+    assert listed(domain, val) == [("2", "Bed"), ("2", "train")]
+    assert len(test) == 4
 
 
 @pytest.mark.parametrize("wrapper", ["OfficeHomeDataset_10072016", "office_home", "PACS", "."])
@@ -129,7 +129,7 @@ def test_unsplit_trees(wrapper, tmp_path):
     touch(tmp_path / wrapper, [*names, "ImageInfo.csv", "imagelist.txt", ".DS_Store"])
     domains = read(tmp_path)
     assert list(domains) == ["Art", "Real World"]
-    assert [*map(len, vars(domains["Art"].official_parts(0)).values())] == [18, 2, 20]
+    assert [*map(len, domains["Art"].official_parts(0))] == [18, 2, 20]
 
 
 @given(st.lists(st.integers(2, 30), min_size=3, max_size=5), st.integers(0, 2**40))
@@ -137,19 +137,19 @@ def test_random_splits_are_disjoint_whole_and_repeatable(sizes, seed):
     entries = [(None, str(label), None) for label, size in enumerate(sizes) for _ in range(size)]
     domain, count = Domain.of("d", entries), sum(sizes)
     for method in (domain.official_parts, domain.domainbed_parts, domain.probe_parts):
-        parts = method(seed)
-        assert sorted([*parts.train, *parts.val]) == list(range(count))
-        assert np.array_equal(parts.val, method(seed).val)
-    parts = domain.domainbed_parts(seed)
-    assert len(parts.val) == int(0.2 * count + 1e-9)
-    assert np.array_equal(parts.test, parts.train)
-    fitted = np.bincount(domain.labels[domain.probe_parts(seed).train])
+        train, val, _ = method(seed)
+        assert sorted([*train, *val]) == list(range(count))
+        assert np.array_equal(val, method(seed)[1])
+    train, val, test = domain.domainbed_parts(seed)
+    assert len(val) == int(0.2 * count + 1e-9)
+    assert np.array_equal(test, train)
+    fitted = np.bincount(domain.labels[domain.probe_parts(seed)[0]])
     assert fitted.tolist() == [(size + 1) // 2 for size in sizes]
 
 
 def test_each_trial_and_domain_has_its_own_split():
     domains = [Domain.of(name, [(None, "c", None)] * 50) for name in "ab"]
-    assert len({tuple(d.domainbed_parts(seed).val) for d in domains for seed in range(3)}) == 6
+    assert len({tuple(d.domainbed_parts(seed)[1]) for d in domains for seed in range(3)}) == 6
 
 
 @given(
@@ -231,11 +231,11 @@ def test_rotated_mnist(dealt, tmp_path):
     if dealt:
         assert sorted(row for own in rows.values() for row in own) == list(range(10_000))
     else:
-        parts = domains["M30"].official_parts(0)
-        assert np.array_equal(domains["M30"].probe_parts(0).test, parts.val)
+        train, val, test = domains["M30"].official_parts(0)
+        assert np.array_equal(domains["M30"].probe_parts(0)[2], val)
         assert rows["M0"] == rows["M75"]
-        assert len(set(rows["M0"])) == len({*parts.train, *parts.val}) == 1200
-        assert Counter(domains["M30"].labels[parts.test]) == dict.fromkeys(range(10), 100)
+        assert len(set(rows["M0"])) == len({*train, *val}) == 1200
+        assert Counter(domains["M30"].labels[test]) == dict.fromkeys(range(10), 100)
     assert np.array_equal(domains["M45"].labels, labels[rows["M45"]])
     for file, row in zip(domains["M45"].files[:20], rows["M45"], strict=False):
         digit = pixels.reshape(-1, 28, 28)[row].astype(float)
@@ -251,7 +251,7 @@ def test_decathlon(tmp_path, caplog):
     assert "imagenet12" in caplog.text
     svhn = domains["svhn"]
     assert [int(file.name.split("/")[-2]) - 1 for file in svhn.files] == svhn.labels.tolist()
-    assert {svhn.files[row].name.split("/")[-3] for row in svhn.probe_parts(0).test} == {"val"}
+    assert {svhn.files[row].name.split("/")[-3] for row in svhn.probe_parts(0)[2]} == {"val"}
 
     next((root / "data/svhn/val").glob("*/*")).unlink()
     with pytest.raises(InputError, match=r"svhn_val.json names 1 file"):

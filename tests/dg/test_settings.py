@@ -106,7 +106,7 @@ def test_fgsm_defaults_to_wfrms_length():
 @given(st.integers(2, 30), st.integers(0, 2**40))
 def test_each_pass_shows_every_training_image_once(size, seed):
     batches = Batches(SOURCES, (size, 2), None, seed)
-    train = SOURCES[0].parts.train
+    train = SOURCES[0].train
     stream = np.concatenate([batches.rows(0, step) for step in range(len(train))])
     passes = stream.reshape(size, len(train))
     assert (np.sort(passes, axis=1) == train).all()

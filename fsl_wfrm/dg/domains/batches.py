@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from fsl_wfrm.dg.domains.domain import Division, Rows, generator
+from fsl_wfrm.dg.domains.domain import Rows, generator
 from fsl_wfrm.dg.domains.loading import Loaded
 from fsl_wfrm.images.augment import Augmentation
 from fsl_wfrm.images.decoding import decode
@@ -19,10 +19,12 @@ from fsl_wfrm.runtime.parallel import core_count, map_ahead
 
 @dataclass(frozen=True)
 class Split:
-    """A domain, divided for one seed."""
+    """A domain, divided for one seed. Only a target is scored on `test`."""
 
     data: Loaded
-    parts: Division
+    train: Rows
+    val: Rows
+    test: Rows
     shared: tuple[str, ...] = ()
     """The classes of all the sources together, unless each domain has its own."""
 
@@ -117,7 +119,7 @@ class Batches:
     def rows(self, source: int, step: int) -> Rows:
         size = self.sizes[source]
         positions = np.arange(step * size, (step + 1) * size)
-        passes, places = np.divmod(positions, len(self.sources[source].parts.train))
+        passes, places = np.divmod(positions, len(self.sources[source].train))
         return np.concatenate(
             [self._order(source, int(n))[places[passes == n]] for n in np.unique(passes)]
         )
@@ -135,4 +137,4 @@ class Batches:
 
     def _shuffle(self, source: int, number: int) -> Rows:
         split = self.sources[source]
-        return generator(self.seed, "order", split.name, number).permutation(split.parts.train)
+        return generator(self.seed, "order", split.name, number).permutation(split.train)

@@ -12,15 +12,8 @@ from fsl_wfrm.errors import InputError
 from fsl_wfrm.images.folders import File
 
 Rows = NDArray[np.int64]
-
-
-@dataclass(frozen=True)
-class Division:
-    """A source is trained on `train` and validated on `val`. A target is scored on `test`."""
-
-    train: Rows
-    val: Rows
-    test: Rows
+Division = tuple[Rows, Rows, Rows]
+"""The rows to train on, to validate on and to test on."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +65,7 @@ class Domain:
         return self._checked(inside, outside, inside)
 
     def probe_parts(self, seed: int) -> Division:
-        """For a target with its own classes: `train` fits a classifier, and `test` scores it."""
+        """For a target with its own classes, whose training rows fit a classifier."""
         if (fitted := self.official.get("train")) is not None:
             for part in ("test", "val"):  # PACS's test list, for one, includes its train list.
                 scored = np.setdiff1d(self.official.get(part, fitted), fitted)
@@ -95,7 +88,7 @@ class Domain:
                     f'The domain "{self.name}" has {len(self.files)} image(s), and none is left '
                     f"for {what}. Add images."
                 )
-        return Division(train, val, test)
+        return train, val, test
 
 
 def generator(*key: int | str) -> np.random.Generator:

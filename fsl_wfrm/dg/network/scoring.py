@@ -22,7 +22,7 @@ from fsl_wfrm.dg.domains.domain import Rows, generator
 from fsl_wfrm.dg.network.network import Network
 from fsl_wfrm.errors import DivergenceError, InputError
 from fsl_wfrm.images.augment import Augmentation
-from fsl_wfrm.results.features import principal_components
+from fsl_wfrm.results.log import principal_components
 from fsl_wfrm.runtime.parallel import map_ahead
 
 _PLOTTED_IMAGES = 500
@@ -107,7 +107,7 @@ CLASSIFIERS: dict[str, Callable[[np.ndarray, np.ndarray], Any]] = {"svm": svm, "
 
 
 def require_enough_to_fit(target: Split) -> None:
-    if (np.bincount(target.data.domain.labels[target.parts.train]) >= 2).sum() < 2:
+    if (np.bincount(target.data.domain.labels[target.train]) >= 2).sum() < 2:
         raise InputError(
             f'The target "{target.name}" has too few images to cross-validate an SVM. At least '
             "two classes need two images to fit on, beside those that are scored."

@@ -18,10 +18,6 @@ _PASSES_A_STEP = 2.6
 _OTHER_PASSES = 5
 
 
-class _OutOfTime(Exception):
-    pass
-
-
 def candidate(settings: FitSettings) -> str:
     # The rho of wfrm-plus is a share, so a larger one is in the units of wfrm.
     return "wfrm" if isinstance(settings.rho, int | float) and settings.rho > 1 else "wfrm-plus"
@@ -54,7 +50,7 @@ def choose(instant: Candidate, tuning: Tuning, seconds_an_image: float) -> tuple
 
     def report_in_time(progress: Progress) -> None:
         if monotonic() > deadline:
-            raise _OutOfTime
+            raise TimeoutError
         report(progress)
 
     tuning = replace(tuning, progress=report_in_time)
@@ -66,7 +62,7 @@ def choose(instant: Candidate, tuning: Tuning, seconds_an_image: float) -> tuple
         if not _wins(theirs, ours):
             return instant, f"{comparison}, which does not show that {name} is better"
         tuned = tuning.fit(name, method, held_out, calibrate=True)
-    except _OutOfTime:
+    except TimeoutError:
         return instant, f"the --time-limit of {limit:g} seconds ran out before {name} was ready"
     except DivergenceError as error:
         return instant, f"{name} failed. {str(error).rstrip('.')}"

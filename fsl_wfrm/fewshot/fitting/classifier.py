@@ -242,7 +242,7 @@ class FewShotClassifier(Estimator, ClassifierMixin, TransformerMixin, BaseEstima
         if declared and (others := [c for c in support.classes if c not in declared]):
             raise InputError(f"{quoted(others)} are not among `classes`. Add them to it.")
         start = fitter.start(support)
-        for warning in start.review.warnings():
+        for warning in start.warnings():
             logger.warning(warning)
         logger.info(support.describe_groups())
         model, reason = fitter.finish(start)
@@ -250,7 +250,7 @@ class FewShotClassifier(Estimator, ClassifierMixin, TransformerMixin, BaseEstima
             logger.info("Method: %s, because %s.", model.training["method"], reason)
         self.suspects_: list[dict[str, Any]] | None = [
             asdict(suspect) | ({} if suspect.position < len(images) else {"position": None})
-            for suspect in start.review.suspects
+            for suspect in start.suspects
         ]
         self._declared = declared
         return self._adopt(model)

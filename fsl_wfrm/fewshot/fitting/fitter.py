@@ -18,7 +18,7 @@ from fsl_wfrm.errors import InputError, require_between, require_choice, require
 from fsl_wfrm.fewshot.finetune import Fitted
 from fsl_wfrm.fewshot.fitting import auto
 from fsl_wfrm.fewshot.fitting.flags import FitSettings
-from fsl_wfrm.fewshot.fitting.review import Review, find_suspects, review
+from fsl_wfrm.fewshot.fitting.review import Suspect, find_suspects, label_warnings
 from fsl_wfrm.fewshot.fitting.support import SupportSet
 from fsl_wfrm.fewshot.fitting.tuning import Candidate, Tuning
 from fsl_wfrm.fewshot.fitting.updating import (
@@ -71,9 +71,13 @@ class Start:
     probes: Tensor
     instant: Candidate
     """With the class names, if they were asked for or `auto` found that they help."""
-    review: Review
+    suspects: list[Suspect]
+    """Worst first."""
     on_names: str | None
-    """What `auto` found of them."""
+    """What `auto` found of the names."""
+
+    def warnings(self) -> list[str]:
+        return label_warnings(self.support, self.suspects)
 
 
 class Fitter:
@@ -149,8 +153,9 @@ class Fitter:
         decoding = self.decoding
         if self._earlier:
             decoding = with_one_scale(decoding, images)
-            entries = with_kept_images(self._earlier, images, labels, groups, decoding)
-            images, labels, groups = zip(*entries, strict=True)
+            images, labels, groups = with_kept_images(
+                self._earlier, images, labels, groups, decoding
+            )
         return SupportSet.of(
             images,
             labels,
@@ -237,14 +242,14 @@ class Fitter:
 
     def _check(
         self, support: SupportSet, name: str, solution: Solution, taps: Tensor, made_up: Tensor
-    ) -> tuple[Candidate, Review]:
-        """Hold out each group, calibrate on that, and review the support set."""
+    ) -> tuple[Candidate, list[Suspect]]:
+        """Hold out each group, calibrate on that, and find the labels that look wrong."""
         method = self.method if name == self.name else METHODS[name]
         labels, groups, widths = support.labels, support.groups, self.frozen.widths
         fitted = Fitted(UNADAPTED, solution.readout(), taps=self.frozen.taps)
         rows, logits = solution.held_out()
         if not len(rows):
-            return Candidate(name, method, fitted, None), review(support)
+            return Candidate(name, method, fitted, None), []
 
         pooled = widths[:POOLED_TAPS]
         outline = Outline(taps[solution.rows, : sum(pooled)], made_up, pooled, solution.labels)
@@ -252,8 +257,7 @@ class Fitter:
         scored = torch.isin(solution.rows, rows)
         held_out = HeldOut(logits, nearness[scored], contrast[scored], labels[rows], groups[rows])
         suspects = find_suspects(support, held_out, rows, taps, solution.scales)
-        instant = Candidate(name, method, fitted, held_out).calibrated(outline)
-        return instant, review(support, held_out.estimate(), suspects)
+        return Candidate(name, method, fitted, held_out).calibrated(outline), suspects
 
     def _encode(self, support: SupportSet) -> Tensor:
         """The frozen features, in one tensor that is never copied."""

@@ -9,7 +9,6 @@ from torch import Tensor
 from fsl_wfrm.fewshot.fitting.support import SupportSet
 from fsl_wfrm.images.labelled import Label
 from fsl_wfrm.model.calibration import HeldOut
-from fsl_wfrm.model.estimate import Estimate
 
 _NEIGHBOURS = 2
 _MAX_SUSPECTS = 20
@@ -28,37 +27,22 @@ class Suspect:
     looks_like: Label
 
 
-@dataclass(frozen=True)
-class Review:
-    frozen: Estimate | None
-    """`instant`'s held-out accuracy, or None if no class has two groups."""
-    conflicts: list[list[tuple[str, Label]]]
-    """Sets of identical images, as names and labels, that have more than one label."""
-    suspects: list[Suspect]
-    """Worst first."""
-
-    def warnings(self) -> list[str]:
-        return [
-            "Identical images have different labels: "
-            + ", ".join(f'{name} ("{label}")' for name, label in copies)
-            for copies in self.conflicts
-        ] + [
-            f'Possibly mislabelled: {suspect.path} is labelled "{suspect.label}" but looks like '
-            f'"{suspect.looks_like}"'
-            for suspect in self.suspects
-        ]
-
-
-def review(
-    support: SupportSet, frozen: Estimate | None = None, suspects: Sequence[Suspect] = ()
-) -> Review:
+def label_warnings(support: SupportSet, suspects: Sequence[Suspect]) -> list[str]:
     copies: dict[int, list[tuple[str, Label]]] = {}
     for name, label, identity in zip(
         support.names, support.labels.tolist(), support.identities.tolist(), strict=True
     ):
         copies.setdefault(identity, []).append((name, support.classes[label]))
     conflicts = [own for own in copies.values() if len({label for _, label in own}) > 1]
-    return Review(frozen, conflicts, list(suspects))
+    return [
+        "Identical images have different labels: "
+        + ", ".join(f'{name} ("{label}")' for name, label in own)
+        for own in conflicts
+    ] + [
+        f'Possibly mislabelled: {suspect.path} is labelled "{suspect.label}" but looks like '
+        f'"{suspect.looks_like}"'
+        for suspect in suspects
+    ]
 
 
 def find_suspects(

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple
+from typing import Any
 
 from fsl_wfrm.errors import InputError, quoted
 from fsl_wfrm.fewshot.fitting.support import SupportSet
@@ -18,12 +18,6 @@ from fsl_wfrm.model.model import KeptImages, Model
 from fsl_wfrm.runtime.atomic import is_of_kind
 
 logger = logging.getLogger(__name__)
-
-
-class Entry(NamedTuple):
-    image: Decoded
-    label: Label
-    group: str | None
 
 
 def keep(support: SupportSet, flags: dict[str, Any]) -> KeptImages:
@@ -104,40 +98,42 @@ def with_kept_images(
     labels: Sequence[Label],
     groups: Sequence[str | None],
     decoding: Decoding,
-) -> list[Entry]:
+) -> tuple[list[Decoded], list[Label], list[str | None]]:
     """The new images and then the kept ones. An image that comes again has only its new label."""
     kept = model.kept
     assert kept is not None
     decoded = list(read_pixels(images, model.image_size, decoding))
     if not decoded:
         raise InputError("Give at least one image.")
-    new = list(map(Entry, decoded, _like(model.classes, labels), groups))
+    labels, groups = _like(model.classes, labels), list(groups)
     again: dict[str, list[int]] = {}
     for position, (_, pixels) in enumerate(decoded):
         if not isinstance(pixels, UnreadableImage):
             again.setdefault(image_digest(pixels), []).append(position)
 
-    old, corrected = [], 0
+    corrected = 0
     for name, pixels, index, group in zip(
         kept.names, kept.pixels.numpy(), kept.labels.tolist(), kept.groups, strict=True
     ):
         label, positions = model.classes[index], again.get(image_digest(pixels), [])
         if not positions:
-            old.append(Entry(Decoded(name, pixels), label, group))
-        elif all(new[position].label != label for position in positions):
+            decoded.append(Decoded(name, pixels))
+            labels.append(label)
+            groups.append(group)
+        elif all(labels[position] != label for position in positions):
             corrected += 1
         for position in positions:
-            if new[position].group is None:
-                new[position] = new[position]._replace(group=group)
+            if groups[position] is None:
+                groups[position] = group
 
-    added = len(old) + sum(map(len, again.values())) - len(kept.labels)
+    added = sum(not isinstance(own, UnreadableImage) for _, own in decoded) - len(kept.labels)
     logger.info("Updating with %d more image(s) and %d corrected label(s).", added, corrected)
-    classes = {entry.label for entry in new + old}
+    classes = set(labels)
     if fresh := sorted(classes - set(model.classes)):
         logger.info("New class(es): %s.", quoted(fresh))
     if gone := [label for label in model.classes if label not in classes]:
         logger.warning("No image is left in %s, which the model will not have.", quoted(gone))
-    return new + old
+    return decoded, labels, groups
 
 
 def _like(classes: Sequence[Label], labels: Sequence[Label]) -> list[Label]:

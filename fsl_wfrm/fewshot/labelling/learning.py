@@ -109,7 +109,7 @@ class Learned:
         with pool.encoder_lock:
             start = pool.fitter.start(support, pool.features(support.names))
             model, _ = pool.fitter.finish(start)
-        return cls(labels, model, start.review.suspects)
+        return cls(labels, model, start.suspects)
 
     def predict(self, pool: Pool, names: Sequence[str]) -> Iterator[Prediction]:
         """What the command `predict` would give, from the features on disk."""
