@@ -7,7 +7,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 from fsl_wfrm.cli import options, running
-from fsl_wfrm.errors import InputError
 from fsl_wfrm.runtime.atomic import require_writable
 
 logger = logging.getLogger(__name__)
@@ -38,11 +37,8 @@ def export(
     require_writable(out, inputs=[model, backbone], kind="an ONNX model")
     from fsl_wfrm.images.datasets import required_images
     from fsl_wfrm.model.file import ModelFile
-    from fsl_wfrm.model.opening import is_onnx
     from fsl_wfrm.model.stored import StoredModel
 
-    if is_onnx(model):
-        raise InputError(f"{model} is an export already. Give the model file.")
     images = None if check is None else required_images(check)
     stored = StoredModel(ModelFile.read(model), backbone, "cpu")
     stored.reject = running.rejection(stored, reject, no_reject)

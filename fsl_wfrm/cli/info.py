@@ -15,15 +15,18 @@ Facts = list[tuple[str, object]]
 
 
 def info(path: Annotated[Path, Argument(help="A store, run folder, model or backbone.")]) -> None:
-    """Describe a store, a run, a model or a meta-trained backbone."""
+    """Describe a store, a run, a model, its ONNX export or a meta-trained backbone."""
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
     from fsl_wfrm.episodes.store import is_hdf5
+    from fsl_wfrm.model.onnxmodel import is_onnx
 
     if path.is_dir():
         facts = _run_facts(path)
     elif is_hdf5(path) or path.suffix in (".h5", ".hdf5"):
         facts = _store_facts(path)
+    elif is_onnx(path):
+        facts = _export_facts(path)
     else:
         facts = _backbone_facts(path) or _model_facts(path)
     print(aligned([(name, str(value)) for name, value in facts], left=2))
@@ -64,6 +67,19 @@ def _run_facts(path: Path) -> Facts:
         counts = [f"{name} {len(run.accuracies(dataset, name))}/{n}" for name, n in methods.items()]
         facts.append((dataset, f"{', '.join(counts)} {'seeds' if manifest.is_dg else 'episodes'}"))
     return facts
+
+
+def _export_facts(path: Path) -> Facts:
+    from fsl_wfrm.model.onnxmodel import OnnxFile
+
+    file = OnnxFile(path)
+    facts: Facts = [("ONNX export", path), ("image size", file.image_size)]
+    facts += _decoding_facts(file.decoding.stated())
+    facts.append(("outputs", ", ".join(file.outputs)))
+    facts.append(("calibrated", {True: "yes", False: "no", None: "unknown"}[file.is_calibrated]))
+    if file.reject is not None:
+        facts.append(("reject", file.reject))
+    return facts + [("class", name) for name in file.classes]
 
 
 def _backbone_facts(path: Path) -> Facts:

@@ -9,7 +9,7 @@ from fsl_wfrm.errors import InputError
 from fsl_wfrm.images.decoding import SUFFIXES
 from fsl_wfrm.images.folders import File, has_image_suffix
 from fsl_wfrm.images.locating import Locator
-from fsl_wfrm.images.names import tidy
+from fsl_wfrm.images.names import group_named, tidy
 from fsl_wfrm.images.tables import SEPARATORS, Row, first_rows, read_text, split_rows, warn_of_rows
 
 _PATHS = ["path", "file path", "image path", "file", "file name", "image", "img", "image name"]
@@ -40,8 +40,8 @@ def read_list(path: Path, columns: Sequence[str] = ()) -> Iterator[tuple[File, s
             raise row.fault("has no path, or a label of several lines. Check it and its quotes")
         if len(labels) > 1:
             names = [header.cell(column) for column in labels if _is_one(row.cell(column))] or [""]
-        file, group = File.at(locator.only(row, where)), tidy("".join(map(row.cell, groups)))
-        yield from ((file, tidy(name), group or None) for name in names)
+        file, group = File.at(locator.only(row, where)), group_named("".join(map(row.cell, groups)))
+        yield from ((file, tidy(name), group) for name in names)
 
 
 def _split(path: Path) -> tuple[list[Row], Locator]:

@@ -27,6 +27,11 @@ def is_unlabelled(label: str, known: Iterable[Label] = ()) -> bool:
     return bool(label in _MISSING or _UNLABELLED.fullmatch(label)) and label not in known
 
 
+def group_named(text: str) -> str | None:
+    """A missing value stands for no group."""
+    return None if tidy(text) in _MISSING | {"None"} else tidy(text)
+
+
 def tidy(name: str) -> str:
     """Spaces of every kind look alike, and so do the two ways to store an accent."""
     visible = re.sub("[\ufeff\u200b\u2060]", "", unicodedata.normalize("NFC", name))
@@ -54,7 +59,8 @@ def one_spelling(labels: Sequence[L], known: Iterable[L] = ()) -> list[L]:
 
     alike: dict[str, list[L]] = {}
     for key, label in chosen.items():
-        alike.setdefault(key.casefold().removesuffix("."), []).append(label)
+        shortest = key.rstrip("0") if re.fullmatch(r"-?\d+\.\d+", key) else key
+        alike.setdefault(shortest.casefold().removesuffix("."), []).append(label)
     for names in alike.values():
         if len(names) > 1 and any(name not in known for name in names):
             logger.warning("%s count as separate classes. If they are one, rename.", quoted(names))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from fsl_wfrm.errors import InputError, first_line, require_choice
 from fsl_wfrm.images.datasets import images_of, labelled_images
 from fsl_wfrm.images.labelled import Label, read_labelled
-from fsl_wfrm.images.names import one_spelling
+from fsl_wfrm.images.names import group_named, one_spelling
 from fsl_wfrm.model.agreement import Agreement
 from fsl_wfrm.model.answers import Answers
 from fsl_wfrm.model.predict import Description, Floats, Prediction, Runner, predict_all
@@ -240,8 +240,7 @@ def as_groups(groups: Any) -> list[str | None]:
     values = np.asarray(groups.cpu() if hasattr(groups, "cpu") else groups, dtype=object)
     if values.ndim != 1:
         raise InputError("Give one group for each image, as a string or a number.")
-    names = [str(value).removesuffix(".0") for value in values]
-    return [None if name in ("", "None", "nan", "<NA>") else name for name in names]
+    return [group_named(str(value).removesuffix(".0")) for value in values]
 
 
 def _require_as_many(images: int, labels: int) -> None:

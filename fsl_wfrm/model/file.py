@@ -23,6 +23,7 @@ from fsl_wfrm.images.options import Decoding
 from fsl_wfrm.model.calibration import Calibration
 from fsl_wfrm.model.migrations import taps_of, upgrade
 from fsl_wfrm.model.model import KeptImages, Model
+from fsl_wfrm.model.onnxmodel import is_onnx
 from fsl_wfrm.model.readout import CacheReadout, CosineReadout, LinearReadout, Readout
 from fsl_wfrm.runtime.arguments import StrPath
 from fsl_wfrm.runtime.atomic import replacing
@@ -120,6 +121,8 @@ class ModelFile:
         if not path.is_file():
             problem = "is a folder" if path.exists() else "does not exist"
             raise InputError(f"The model {path} {problem}. Give the --out file of `fit`.")
+        if is_onnx(path):
+            raise InputError(f"{path} is an ONNX file. Give the model that it was exported from.")
         try:
             with safetensors.safe_open(path, framework="pt") as file:
                 metadata = file.metadata() or {}

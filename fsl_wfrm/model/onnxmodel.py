@@ -36,6 +36,17 @@ def require_onnx(task: str, *packages: str) -> None:
         )
 
 
+def is_onnx(path: Path) -> bool:
+    """A file that is missing or damaged goes by its name."""
+    start = b""
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(9)
+    if start[4:] == b"\0\0\0\0{":  # A safetensors header's length, and then its JSON.
+        return False
+    return start[:3:2] == b"\x08\x12" or path.suffix.lower() == ".onnx"
+
+
 class OnnxFile:
     """A file in ONNX Runtime, on the CPU. It answers for a `Model` and for its `Predictor`."""
 

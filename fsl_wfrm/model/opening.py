@@ -4,19 +4,8 @@ from pathlib import Path
 
 from fsl_wfrm.errors import InputError
 from fsl_wfrm.model.estimator import Classifier
-from fsl_wfrm.model.onnxmodel import OnnxModel
+from fsl_wfrm.model.onnxmodel import OnnxModel, is_onnx
 from fsl_wfrm.runtime.arguments import StrPath
-
-
-def is_onnx(path: Path) -> bool:
-    """A file that is missing or damaged goes by its name."""
-    start = b""
-    if path.is_file():
-        with path.open("rb") as file:
-            start = file.read(9)
-    if start[4:] == b"\0\0\0\0{":  # A safetensors header's length, and then its JSON.
-        return False
-    return start[:3:2] == b"\x08\x12" or path.suffix.lower() == ".onnx"
 
 
 def open_model(

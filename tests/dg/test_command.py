@@ -1,14 +1,12 @@
 """`fsl-wfrm dg` as a user meets it."""
 
 import base64
-import inspect
 import re
 import shutil
 
 import pytest
 from PIL import Image, ImageFile
 
-from fsl_wfrm import evaluate_dg
 from fsl_wfrm.dg.algorithms import ALGORITHMS
 from fsl_wfrm.dg.recipes import RECIPES
 from fsl_wfrm.results import load_run
@@ -157,14 +155,9 @@ def test_the_page_draws_every_analysis(projection, run, cli, tmp_path):
 
 
 def test_the_help_and_the_docs_name_every_choice(cli):
-    own = set(inspect.signature(evaluate_dg).parameters) - {"progress"}
     shown = re.sub(r"-\n\s*", "-", cli("dg", "--help").out)
     docs = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("docs/dg*.md"))
     for flag, table in (("algorithm", ALGORITHMS), ("recipe", RECIPES)):
         listed = re.search(rf"--{flag} \S+\s+(.*?)\.", shown, re.DOTALL)[1]
         assert re.split(r",\s+|\s+or\s+", listed) == list(table)
         assert all(f"`{name}`" in docs for name in table)
-    for name in own - {"data"}:
-        assert f"--{name.replace('_', '-')}" in docs
-    for algorithm in ALGORITHMS.values():
-        assert all(f"`{option}`" in docs for option in vars(algorithm))

@@ -9,6 +9,7 @@ import pytest
 from fsl_wfrm import InputError
 from fsl_wfrm.episodes import Store
 from fsl_wfrm.images.labelled import read_labelled
+from fsl_wfrm.model.estimator import as_groups
 from fsl_wfrm.report.tables import csv_line
 from tests.helpers import encoded, picture
 
@@ -201,8 +202,10 @@ def test_two_readings_are_shown_and_columns_chooses(folder, cli, tmp_path):
         read_labelled(folder, columns="1,2")
 
 
-def test_a_group_column_is_neither_path_nor_label(folder):
-    pairs(folder, "scan,kind,Group\n0,cat,7\n1,dog,7\n2,cat,\n3,dog,8\n")
+@pytest.mark.parametrize("missing", ["", "NA", "nan", "NULL", "None"])
+def test_a_group_column_is_neither_path_nor_label(folder, missing):
+    assert as_groups([7.0, missing, None]) == ["7", None, None]
+    pairs(folder, f"scan,kind,Group\n0,cat,7\n1,dog,7\n2,cat,{missing}\n3,dog,8\n")
     assert read_labelled(folder / "list.csv")[1:] == (
         ["cat", "cat", "dog", "dog"],
         ["7", None, "7", "8"],
@@ -230,6 +233,7 @@ def test_names_that_may_differ_on_purpose_stay_apart_and_are_quoted(folder, capl
     text = "".join(f"{i}.png,{name}\n" for i, name in enumerate(names))
     assert {label for _, label in pairs(folder, text)} == set(names)
     assert '"A", "a" count as separate' in caplog.text
+    assert '"1.1", "1.10" count as separate' in caplog.text
     assert '"no", "no." count as separate' in caplog.text
 
 

@@ -163,7 +163,7 @@ def test_mistakes(cli, shipped, tmp_path):
     cli("predict", model, photos, "--html", page, "--explain").assert_refused("the model file")
     cli("score", model, photos, "--calibrate-into", tmp_path / "n").assert_refused("the model file")
     cli("embed", model, photos, "--out", tmp_path / "f.npz").assert_refused("--features")
-    cli("export", model, tmp_path / "again.onnx").assert_refused("an export already")
+    cli("export", model, tmp_path / "again.onnx").assert_refused("is an ONNX file")
     with pytest.raises(InputError, match="calibrated model"):
         OnnxModel.load(DATA / "v5/plain.onnx", reject=0.1)
 

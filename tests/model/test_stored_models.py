@@ -5,7 +5,7 @@ import pytest
 import tifffile
 import torch
 
-from fsl_wfrm import FewShotClassifier, OnnxModel
+from fsl_wfrm import FewShotClassifier, InputError, OnnxModel
 from fsl_wfrm.model.file import FORMAT_VERSION, ModelFile, save_model
 from fsl_wfrm.model.model import Predictor
 from tests.helpers import DATA, picture
@@ -76,3 +76,11 @@ def test_a_model_of_format_1_still_reads_the_first_page_of_a_tiff(tiny_backbone,
 def test_images_that_were_kept_before_format_6_have_no_groups(tiny_backbone):
     kept = ModelFile.read(DATA / "v5/calibrated.safetensors").model(tiny_backbone).kept
     assert kept.groups == (None,) * 9
+
+
+def test_a_sound_export_is_described_and_never_called_damaged(cli):
+    lines = [line.split() for line in cli("info", DATA / "v6/model.onnx").out.splitlines()]
+    assert [line[1] for line in lines if line[0] == "class"] == ["ant", "bee", "élan"]
+    assert ["calibrated", "yes"] in lines
+    with pytest.raises(InputError, match=r"is an ONNX file\. Give the model"):
+        FewShotClassifier.load(DATA / "v6/model.onnx")

@@ -1,7 +1,7 @@
 """The one rule for what to label: cover the pool, and then cover its doubt.
 
 It is MaxHerding's greedy coverage (Bae et al., 2024) in the kernel of `instant`'s prior.
-docs/label.md explains it, and has the measurements behind the constants.
+docs/label.md explains it, and docs/results.md has the measurements.
 """
 
 from collections.abc import Sequence
