@@ -21,7 +21,9 @@ def report(
     baseline: Annotated[
         str | None, Option(help="Add each method's paired gain over this one.")
     ] = None,
-    style: Annotated[str, Option("--format", help=f"{', '.join(FORMATS)}.")] = "table",
+    style: Annotated[
+        str, Option("--format", help=f"{', '.join(FORMATS)}. Each is printed.")
+    ] = "table",
     interval: Annotated[
         str, Option(help="student, or meta-dataset for the leaderboard's interval and ranks.")
     ] = STUDENT,

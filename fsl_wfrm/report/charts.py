@@ -59,6 +59,9 @@ def intervals(run: Run, rows: Sequence[Row], mean: str, half_width: str, label: 
         axes.axhspan(stripe - 0.5, stripe + 0.5, color="0.95", zorder=0)
     if mean == "gain":
         axes.axvline(0, color="0.4", linewidth=0.8)
+    else:
+        low, high = axes.get_xlim()
+        axes.set_xlim(max(low, -1), min(high, 101))
     axes.set_yticks(range(len(datasets)), datasets)
     axes.set(xlabel=label, ylim=(len(datasets) - 0.5, -0.5))
     return finish(figure, run.manifest.methods, methods)

@@ -42,9 +42,11 @@ def _fewshot(
     for setting, own in _by_setting(run, interval).items():
         names = list(dict.fromkeys(row["curve"] for row in own))
         yield f"Sensitivity to {setting}", charts.sensitivity(own, "curve", names)
-    label = "Support images in the class"
-    yield "Accuracy by shot", charts.curves(run, rows, charts.by_shot, label)
-    yield "Accuracy by way", charts.curves(run, rows, charts.by_way, "Classes in the episode")
+    if len({shot for score in run.scores for shot in score.shots}) > 1:
+        label = "Support images in the class"
+        yield "Accuracy by shot", charts.curves(run, rows, charts.by_shot, label)
+    if len({len(score.shots) for score in run.scores}) > 1:
+        yield "Accuracy by way", charts.curves(run, rows, charts.by_way, "Classes in the episode")
     for dataset, methods in run.manifest.planned.items():
         firsts = (score for name in methods for score in run.scores_of(dataset, name)[:1])
         if panels := {score.method: score.features for score in firsts if score.features}:

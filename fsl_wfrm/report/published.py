@@ -106,12 +106,14 @@ def departures(manifest: Manifest) -> list[str]:
     """The ways in which this run is not the paper's experiment."""
     settings, found = manifest.settings, []
     if not any(launch.get("authors_checkpoint") for launch in manifest.launches):
-        found.append("the backbone is not the authors' 712-class DINO ViT-S/16")
+        found.append(
+            "the backbone is not the DINO ViT-S/16 that the authors trained on a 712-class ImageNet"
+        )
     if changed := [key for key, value in _STANDARD.items() if settings.get(key, value) != value]:
         details = ", ".join(f"{key} {settings[key]}" for key in changed)
-        found.append(f"the protocol is not the standard one ({details})")
+        found.append(f"this run departs from Meta-Dataset's protocol, with {details}")
     if settings.get("image_sampling") != "buffer":
-        found.append("images are not drawn through the official buffer")
+        found.append("images are not drawn through Meta-Dataset's shuffle buffer")
     if (settings.get("resize"), settings.get("image_size")) != ("paper", 224):
         found.append("the preprocessing differs")
     for name, parts in manifest.methods.items():
@@ -120,7 +122,7 @@ def departures(manifest: Manifest) -> list[str]:
         base = name.partition("@")[0]
         is_theirs = parts.get("adapter") and base in ("ett", *_PAPER_RHO)
         if is_theirs and ours != (40, "paper", _PAPER_RHO.get(base), 0.5):
-            found.append("the rates, steps or radii differ")
+            found.append("the learning rate, steps or rho are not the paper's")
     if any(entry.get("partial") for entry in manifest.datasets.values()):
         found.append("some data is partial")
     for name, entry in manifest.datasets.items():

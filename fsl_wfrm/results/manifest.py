@@ -102,6 +102,9 @@ class Manifest:
         if self.is_dg != other.is_dg:
             return ["one is of few-shot episodes, and the other of domain generalisation"]
         found = list(differences("", self.settings, other.settings))
+        if self.settings.get("image_size") != other.settings.get("image_size"):
+            # The same backbone has other weights at another size, since its positions are resized.
+            found = [own for own in found if not own.startswith("weights ")]
         for ours, theirs in ((self.datasets, other.datasets), (self.methods, other.methods)):
             for name in ours:
                 if name in theirs:

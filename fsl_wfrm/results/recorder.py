@@ -112,7 +112,7 @@ class Recorder:
         differences = existing.differences(self._manifest)
         if not differences:
             return
-        remedy = "Use its settings, or another --out."
+        remedy = "The first of each pair is that run's. Use its settings, or another --out."
         releases = {launch.get("versions", {}).get("fsl-wfrm") for launch in existing.launches}
         if releases - {__version__}:
             remedy += (

@@ -31,7 +31,7 @@ def images(toy_images, tmp_path):
 def test_fit_describes_the_support_set(cli, fit, images, model):
     lines = [" ".join(line.split()) for line in fit(images).out.splitlines()]
     assert lines[:4] == ["Class Images", "cat 3", "dog 4", "élan 1"]
-    assert lines[5].startswith("The 8 images form 8 group(s)")
+    assert lines[5].startswith("Each of the 8 images is a group of its own")
     assert lines[6].startswith("Method: instant, because")
     assert lines[7] == "Held-out accuracy: 100.0% (7 images; 95% interval 48% to 100%)"
     assert "leaves out 1 " in lines[8]

@@ -89,8 +89,16 @@ def test_the_page_is_self_contained_and_keeps_names_as_text():
     assert "<b>" not in page
     assert "&lt;b&gt;$x_1 &amp; 5%" in page
     sources = re.findall(r'(?:src|href)="([^,]*),([^"]*)"', page)
-    assert [kind for kind, _ in sources] == ["data:image/svg+xml;base64"] * 4
+    assert [kind for kind, _ in sources] == ["data:image/svg+xml;base64"] * 3
     assert all(ElementTree.fromstring(base64.b64decode(s)).tag.endswith("svg") for _, s in sources)
+
+
+def test_only_a_shot_or_a_way_that_varies_is_plotted():
+    fixed = [replace(score, shots=(4, 4)) for score in SCORES]
+    wider = replace(fixed[0], shots=(4, 4, 4), correct=(1, 2, 3))
+    pages = [render(Run(MANIFEST, own), "html") for own in (SCORES, [wider, *fixed[1:]])]
+    shown = [re.findall(r"<figcaption>Accuracy by (\w+)", page) for page in pages]
+    assert shown == [["shot"], ["way"]]
 
 
 def test_the_curves_bin_by_doubling():

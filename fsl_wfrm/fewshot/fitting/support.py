@@ -107,9 +107,12 @@ class SupportSet:
     def describe_groups(self) -> str:
         """How many there are, and what an estimate that holds them out assumes."""
         images, groups = len(self.labels), int(self.groups.max()) + 1
+        found = f"The {images} images form {groups} group(s), of near-copies or as you gave them"
+        if groups == images:
+            found = f"Each of the {images} images is a group of its own"
         return (
-            f"The {images} images form {groups} group(s) of near-copies or as given. The estimate "
-            "assumes that each group is a different object, drawn as new images will be."
+            f"{found}. The held-out accuracy assumes that each group is a different object, and "
+            "that new images will be like these."
         )
 
     def digests(self) -> list[str]:
