@@ -16,8 +16,8 @@ import httpx
 from sklearn.datasets import load_digits
 
 from fsl_wfrm import LabelProject
+from fsl_wfrm.fewshot.digits import IMAGE_SIZE, write_digits
 from fsl_wfrm.fewshot.labelling.cache import Cache
-from fsl_wfrm.fewshot.labelling.digits import IMAGE_SIZE, write_digits
 
 LABELS = 200
 PAUSES, LONG_PAUSES = (0.5,) * 15, (10.2, 10.6)

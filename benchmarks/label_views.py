@@ -14,7 +14,7 @@ from playwright.sync_api import Browser, Page, sync_playwright
 from sklearn.datasets import load_digits
 
 from fsl_wfrm import LabelProject
-from fsl_wfrm.fewshot.labelling.digits import CLASSES, IMAGE_SIZE, write_digits
+from fsl_wfrm.fewshot.digits import CLASSES, IMAGE_SIZE, write_digits
 from fsl_wfrm.fewshot.labelling.worker import Worker
 from fsl_wfrm.web.hosting import listen
 from fsl_wfrm.web.label import serving

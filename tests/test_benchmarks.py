@@ -63,7 +63,7 @@ def test_the_dg_benchmark_reports_ratios_and_waiting(tmp_path, capsys, monkeypat
     def clock(take_step, _):
         """Known times, on a machine that slows down, after two rounds that must not count."""
         take_step()
-        method, step = take_step.func.__self__.training.method, take_step.args[0]
+        method, step = take_step.func.__self__.training.configuration, take_step.args[0]
         is_sam = method.algorithm == ALGORITHMS["sam"]
         cost = 2.0 if is_sam else 1.25 if method.objective.perturbation else 1.0
         return 99.0 if step < 2 else cost * step

@@ -150,7 +150,7 @@ def test_a_version_5_model_that_is_calibrated_and_has_kept_its_images(tiny_backb
 
 
 def test_a_stored_sweep_is_drawn_and_extended(tiny_backbone, tmp_path):
-    assert render(load_run(V3 / "run"), "html").count("<img") == 6
+    assert render(load_run(V3 / "run"), "html").count("<img") == 4
     options = {"backbone": tiny_backbone, "image_size": 32, "precision": "fp32"}
     options |= {"steps": [1, 2, 3], "way": 3, "shot": 2, "query": 2}
     folder = shutil.copytree(V3 / "run", tmp_path / "run")

@@ -39,7 +39,7 @@ def demo(
     **flags: Any,
 ) -> None:
     """Compare three methods on handwritten digits, in a table and an HTML report."""
-    from fsl_wfrm.episodes.convert.digits import convert_digits
+    from fsl_wfrm.fewshot.digits import convert_digits
     from fsl_wfrm.fewshot.evaluation.evaluate import evaluate
     from fsl_wfrm.report.page import write_page
 

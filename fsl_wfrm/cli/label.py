@@ -54,7 +54,7 @@ def label(
         from fsl_wfrm.web.label import opened_in_browser, serving, work_until_interrupted
 
         if demo:
-            from fsl_wfrm.fewshot.labelling.digits import CLASSES, IMAGE_SIZE, write_digits
+            from fsl_wfrm.fewshot.digits import CLASSES, IMAGE_SIZE, write_digits
 
             write_digits(folder)
             classes, image_size = classes or CLASSES, image_size or IMAGE_SIZE

@@ -26,7 +26,7 @@ from fsl_wfrm.dg.network.objective import Losses
 from fsl_wfrm.dg.network.schedule import AUGMENTATIONS
 from fsl_wfrm.dg.network.scoring import accuracy_on, loss_on
 from fsl_wfrm.errors import DivergenceError, require_kind
-from fsl_wfrm.results.log import rounded
+from fsl_wfrm.results.features import rounded
 from fsl_wfrm.results.migrations import as_hashed
 from fsl_wfrm.runtime.checkpoint import Checkpoint
 from fsl_wfrm.runtime.devices import is_gpu, overriding, own_random_stream, seed_streams

@@ -14,7 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from fsl_wfrm.report.fewshot import title
-from fsl_wfrm.results.log import NAMED_CLASSES, Score, Trial
+from fsl_wfrm.results.features import NAMED_CLASSES
+from fsl_wfrm.results.log import Score, Trial
 from fsl_wfrm.results.run import Row, Run
 
 Points = Callable[[Score], Iterable[tuple[int, float]]]

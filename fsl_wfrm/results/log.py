@@ -6,14 +6,12 @@ import logging
 import math
 import os
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
-
-import numpy as np
 
 from fsl_wfrm.errors import InputError
 from fsl_wfrm.results.manifest import FILE_NAME, Manifest
@@ -22,9 +20,6 @@ from fsl_wfrm.results.migrations import as_hashed
 logger = logging.getLogger(__name__)
 
 EPISODES, TRIALS = PATTERNS = ("episodes-*.jsonl", "trials-*.jsonl")
-NAMED_CLASSES = 10
-"""As many as a plot can tell apart by colour."""
-_COMPONENTS = 32
 
 Record = TypeVar("Record", "Score", "Trial")
 
@@ -219,14 +214,3 @@ def _parse_trial(fields: dict[str, Any]) -> Trial:
     if not 0 <= trial.correct <= trial.total or (trial.criterion is None) != (trial.total == 0):
         raise ValueError("impossible counts")
     return trial
-
-
-def principal_components(features: np.ndarray, labels: Sequence[int]) -> dict[str, Any]:
-    """Few enough for a line. The first two are PCA's plot, and t-SNE starts from them all."""
-    sample = features.astype(np.float64)
-    left, spread, _ = np.linalg.svd(sample - sample.mean(axis=0), full_matrices=False)
-    return {"labels": list(labels), "components": rounded((left * spread)[:, :_COMPONENTS], 3)}
-
-
-def rounded(rows: np.ndarray, digits: int) -> list[list[float]]:
-    return [[float(f"{value:.{digits}g}") for value in row] for row in rows]

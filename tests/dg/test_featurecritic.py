@@ -191,9 +191,9 @@ def test_the_virtual_rate_lengthens_only_the_virtual_step():
     torch.testing.assert_close(*([p.grad for p in b.network.parameters()] for b in benches))
 
 
-def test_a_warm_start_is_not_shared_between_heads_for_other_classes(train, tree, tmp_path):
+def test_a_warm_start_is_not_shared_between_heads_for_other_classes(train, tmp_path):
     """Without "a", the sources are those of one of leave-one-out's trainings on all domains."""
-    data = write_domains(shutil.copytree(tree, tmp_path / "data"), "d")
+    data = write_domains(tmp_path / "data", "abcd")
     for name in "bcd":
         shutil.rmtree(data / name / "ant")
     options = {"algorithm": "feature-critic", "options": "hidden=4", "selection": "leave-one-out"}

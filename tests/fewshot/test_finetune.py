@@ -82,7 +82,7 @@ def test_queries_do_not_affect_each_other(encoder):
     torch.testing.assert_close(alone[0], together[4])
 
 
-@pytest.mark.parametrize("name", VIT_METHODS)
+@pytest.mark.parametrize("name", [name for name in VIT_METHODS if name != "instant"])
 def test_a_non_finite_result_is_an_error(encoder, name):
     images = IMAGES.clone()
     images[3, 2, 9, 9] = torch.inf

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from sklearn import linear_model
 
 from benchmarks import instant as benchmark
-from fsl_wfrm import FewShotClassifier, InputError, evaluate
+from fsl_wfrm import DivergenceError, FewShotClassifier, InputError, evaluate
 from fsl_wfrm.fewshot.evaluation import episodes as scoring
 from fsl_wfrm.fewshot.frozen import FrozenPass
 from fsl_wfrm.fewshot.methods import instant
@@ -83,6 +83,13 @@ def test_the_logits_equal_refitting_with_and_without_each_image(sizes, seed):
     assert rows.tolist() == [row for row in everything if sizes[labels[row]] > 1]
     for row, ours in zip(rows.tolist(), held_out, strict=True):
         np.testing.assert_allclose(ours, logits(everything != row)[row], atol=1e-6)
+
+
+def test_a_non_finite_feature_is_an_error():
+    features = taps_of(np.array(LABELS))
+    features[3, 2] = torch.inf
+    with pytest.raises(DivergenceError, match="not finite"):
+        solved(features, LABELS)
 
 
 def test_copies_count_once_and_a_class_that_they_empty_cannot_win():

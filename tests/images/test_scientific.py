@@ -290,7 +290,7 @@ def test_truncated_files_are_read_on_request_as_pillow_would(kind, options, monk
 def test_a_support_set_is_held_once_and_keeps_each_image_with_its_name():
     images = [picture(i % 3, i, (8, 8)) for i in range(300)]
     tracemalloc.start()
-    support = SupportSet.of(images, [i % 3 for i in range(300)], 128)
+    support = SupportSet.of(images, [i % 3 for i in range(300)], 128, is_grouped=False)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1.3 * support.pixels.numel()

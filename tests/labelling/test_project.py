@@ -11,8 +11,8 @@ from PIL import ImageOps
 from safetensors.torch import load_file
 
 from fsl_wfrm import FewShotClassifier, InputError
+from fsl_wfrm.fewshot.digits import write_digits
 from fsl_wfrm.fewshot.frozen import FrozenPass
-from fsl_wfrm.fewshot.labelling.digits import write_digits
 from tests.helpers import DEVICES, documented_code, picture
 
 

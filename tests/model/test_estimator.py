@@ -57,11 +57,11 @@ def test_mistakes(tiny, toy_images, toy_model, tmp_path):
         classifier.score(ImageFolder(write_classes(tmp_path, {"cat": 1, "fox": 1})))
 
 
-@pytest.mark.parametrize("method", ["wfrm", "instant", "wfrm-plus"])
-def test_it_is_a_step_of_a_pipeline(method, tiny):
+@pytest.mark.parametrize(("method", "width"), [("wfrm", 32), ("instant", 32), ("wfrm-plus", 64)])
+def test_it_is_a_step_of_a_pipeline(method, width, tiny):
     pipeline = make_pipeline(tiny(method=method), StandardScaler(), LogisticRegression())
     assert pipeline.fit(IMAGES[:6], LABELS[:6]).score(IMAGES, LABELS) == 1
-    assert pipeline[0].transform(IMAGES).shape == (12, 32)
+    assert pipeline[0].transform(IMAGES).shape == (12, width)
 
 
 @pytest.mark.parametrize("container", ["default", "pandas"])

@@ -145,7 +145,11 @@ def test_the_latex_has_a_row_a_method_and_the_setting_in_its_caption(cli):
     header, *rows = (line.split(" & ") for line in lines if " & " in line)
     assert header[:6] == ["Method", "Omniglot", "Quick Draw", "Traffic Sign", "VGG Flower", "Mean"]
     assert [row[0] for row in rows if "textbf" in row[3]] == ["DIPA", "WFRM-plus"]
-    assert [row[0] for row in rows if "textbf" in row[5]] == ["DIPA"]
+    assert [row[0] for row in rows if "textbf" in row[5]] == [
+        "DIPA",
+        "WFRM-plus",
+        r"WFRM-plus ($\alpha$ = 0)",
+    ]
     assert rows[2][0] == r"FGSM-F ($\rho$ = 0.51)"
 
 

@@ -97,7 +97,7 @@ def test_only_a_shot_or_a_way_that_varies_is_plotted():
     fixed = [replace(score, shots=(4, 4)) for score in SCORES]
     wider = replace(fixed[0], shots=(4, 4, 4), correct=(1, 2, 3))
     pages = [render(Run(MANIFEST, own), "html") for own in (SCORES, [wider, *fixed[1:]])]
-    shown = [re.findall(r"<figcaption>Accuracy by (\w+)", page) for page in pages]
+    shown = [re.findall(r"<h2>Accuracy by (\w+)", page) for page in pages]
     assert shown == [["shot"], ["way"]]
 
 

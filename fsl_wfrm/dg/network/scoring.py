@@ -22,7 +22,7 @@ from fsl_wfrm.dg.domains.domain import Rows, generator
 from fsl_wfrm.dg.network.network import Network
 from fsl_wfrm.errors import DivergenceError, InputError
 from fsl_wfrm.images.augment import Augmentation
-from fsl_wfrm.results.log import principal_components
+from fsl_wfrm.results.features import principal_components
 from fsl_wfrm.runtime.parallel import map_ahead
 
 _PLOTTED_IMAGES = 500

@@ -24,7 +24,8 @@ from fsl_wfrm.fewshot.frozen import FrozenPass
 from fsl_wfrm.fewshot.methods.instant import Instant
 from fsl_wfrm.fewshot.methods.method import Method
 from fsl_wfrm.images.decoding import paper_pixels, squash
-from fsl_wfrm.results.log import NAMED_CLASSES, Score, principal_components
+from fsl_wfrm.results.features import NAMED_CLASSES, principal_components
+from fsl_wfrm.results.log import Score
 from fsl_wfrm.runtime.devices import is_gpu
 from fsl_wfrm.runtime.memory import spare_bytes, workers_on
 from fsl_wfrm.runtime.parallel import map_ahead

@@ -1,7 +1,7 @@
 // The list of classes beside every view, and the dialogs that choose and edit them.
 
 import { act, app, assign, isBusy, target } from "./app.js";
-import { dialog } from "./dialogs.js";
+import { dialog, dismiss } from "./dialogs.js";
 import { button, byId, counted, fill, h, number } from "./dom.js";
 
 export const DIGITS = "1234567890";
@@ -59,7 +59,7 @@ export function findClass() {
   async function take({ name, isNew }) {
     const failure = await (count ? assign(name, isNew) : isNew && act({ action: "add", name }));
     if (failure) problem.textContent = failure;
-    else box.close();
+    else dismiss(box);
   }
 
   function draw() {
@@ -160,7 +160,7 @@ export function editClasses() {
 
   draw();
   const note = h("p.hint", {}, "Type over a name to rename it. Each change can be undone.");
-  const done = button("", "Done", "Esc", () => box.close());
+  const done = button("", "Done", "Esc", () => dismiss(box));
   const box = dialog("wide", "Edit classes", list, problem, h("div.closing", {}, note, done));
   list.querySelector("input")?.focus();
 }

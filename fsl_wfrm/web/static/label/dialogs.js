@@ -1,11 +1,17 @@
 import { button, h, picture } from "./dom.js";
 
+/** At once, since a dialog that is only closed keeps the focus for a moment, and takes the next key. */
+export function dismiss(box) {
+  box.close();
+  box.remove();
+}
+
 export function dialog(kind, title, ...content) {
-  const close = () => box.close();
+  const close = () => dismiss(box);
   const cross = button("quiet", "✕", null, close, { "aria-label": "Close" });
   const heading = h("div.heading", {}, h("h2", {}, title), cross);
   const box = h(`dialog.${kind}`, { "aria-label": title }, h("div", {}, heading, ...content));
-  box.onclose = () => box.remove();
+  box.oncancel = box.onclose = close;
   box.onmousedown = (event) => event.target === box && close(); // The backdrop.
   document.body.append(box);
   box.showModal();
@@ -22,7 +28,7 @@ export function showFullSize(image) {
     const key = event.key.toLowerCase();
     if (event.repeat || event.ctrlKey || event.metaKey) return;
     if (key === "z") zoom();
-    if (key === "f") box.close();
+    if (key === "f") dismiss(box);
     event.stopPropagation();
   };
   frame.focus();

@@ -1,4 +1,4 @@
-"""Something to label: the digits that scikit-learn bundles (Alpaydin and Kaynak, 1998)."""
+"""The data of both demos: the digits that scikit-learn bundles (Alpaydin and Kaynak, 1998)."""
 
 from pathlib import Path
 
@@ -6,12 +6,23 @@ import numpy as np
 from PIL import Image
 from sklearn.datasets import load_digits
 
+from fsl_wfrm.episodes.convert.source import png
+from fsl_wfrm.episodes.spec import ClassSpec, DatasetSpec
+from fsl_wfrm.episodes.writer import write_store
 from fsl_wfrm.errors import InputError
 from fsl_wfrm.images.folders import is_junk
 
 CLASSES = "one,two,three,four,five,six,seven,eight,nine,zero"
 """In the order of the page's keys."""
 IMAGE_SIZE = 56
+
+
+def convert_digits(out: Path) -> None:
+    digits = load_digits()
+    pixels = np.rint(digits.images * 255 / 16).astype(np.uint8)
+    classes = tuple(ClassSpec(str(d), int((digits.target == d).sum())) for d in range(10))
+    images = map(png, pixels[np.argsort(digits.target, kind="stable")])
+    write_store(out, DatasetSpec("digits", classes), images)
 
 
 def write_digits(folder: Path) -> None:
