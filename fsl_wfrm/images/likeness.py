@@ -124,7 +124,8 @@ def _candidates(details: Details, asking: Rows, groups: Rows) -> tuple[Rows, Row
 
 
 def _components(count: int, one: Rows, other: Rows) -> Rows:
-    links = coo_array((np.ones(len(one)), (one, other)), shape=(count, count))
+    ends = one.astype(np.int32), other.astype(np.int32)  # SciPy 1.11 misreads wider ones.
+    links = coo_array((np.ones(len(one)), ends), shape=(count, count))
     return np.asarray(connected_components(links, directed=False)[1], int)
 
 

@@ -37,7 +37,10 @@ def quantised(proto: onnx.ModelProto, preprocessing: dict[str, Any]) -> onnx.Mod
         options.optimized_model_filepath = str(path)
         onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
 
-        layers = _robust_layers(onnx.load(path), _probes(preprocessing))
+        folded = onnx.load(path)
+        del folded.graph.value_info[:]  # The quantiser may transpose a weight, and not its shape.
+        onnx.save(folded, path)
+        layers = _robust_layers(folded, _probes(preprocessing))
         for kind, settings in _SETTINGS.items():
             if names := [layer.name for layer in layers if layer.op_type == kind]:
                 quantize_dynamic(path, path, [kind], nodes_to_quantize=names, **settings)
