@@ -40,7 +40,8 @@ def test_the_manuals_gain_under_the_papers_sampler_is_that_of_the_committed_scor
     run = load_run(SCORES / "paper-sampler")
     pairs = len(run.gains("omniglot", "wfrm", "ett"))
     gain = figure(*run.gain(["omniglot"], "wfrm", "ett", "student"), "+.1f")
-    assert f"On the first {pairs} episodes, `wfrm` is {gain} points" in text_of("docs/results.md")
+    for page in ("README.md", "docs/results.md"):
+        assert f"On the first {pairs} episodes, `wfrm` is {gain} points" in text_of(page)
 
 
 @pytest.mark.parametrize("name", ["5-shot", "timing", "paper-sampler"])
