@@ -1,5 +1,6 @@
 """Two processes, which talk over the loopback interface."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -33,6 +34,9 @@ def check_rank(rank, meeting):
         alone = [torch.stack([*head_gradients(head, r, perturbation)]) for r in (0, 1)]
         shared = head_gradients(DistributedDataParallel(head, **mode), rank, perturbation)
         torch.testing.assert_close(torch.stack([*shared]), sum(alone) / 2)
+    # A wrapper that outlives the group keeps its threads running, and they abort at exit.
+    del shared
+    gc.collect()
     torch.distributed.destroy_process_group()
 
 
