@@ -113,6 +113,7 @@ FORMS = {
     "saved twice": ",Unnamed: 0,scan,kind\n" + rows("{i},{i},{n},{c}"),
     "the index holds the images": ",label\n" + rows("{n},{c}"),
     "nameless columns": ",0,1\n" + rows("{i},{n},{c}"),
+    "nameless columns, reordered": ",1,0\n" + rows("{i},{c},{n}.png"),
     "rows that count": rows("{i},{n},{c}"),
     "an id beside a file": "id,scan,label\n" + rows("{i},{n}.png,{c}"),
     "an id beside an address": "id,image,label\n" + rows("{n},https://example.org/{i}.png,{c}"),
@@ -168,6 +169,20 @@ def test_image_numbers_in_an_index_do_not_give_way_to_another_column_of_numbers(
     with pytest.raises(InputError, match=r"--columns 1,3 \(3: dog\); --columns 2,3 \(0: dog\)"):
         pairs(folder, ",rank,label\n" + rows("{n},{i},{c}"))
     assert pairs(folder, ",id,label\n" + rows("{i},{n},{c}")) == TRUTH
+
+
+@pytest.mark.parametrize("text", ["0,1\n" + rows("{n},{cat}"), "1,0\n" + rows("{cat},{n}.png")])
+def test_pandas_nameless_header_is_never_taken_for_an_image(text, folder):
+    with pytest.raises(InputError, match=r"Line 1 .* could be a heading or an entry"):
+        pairs(folder, text)
+
+
+def test_an_entry_may_look_like_pandas_header_where_the_rest_shows_that_it_is_not(tmp_path):
+    truth = [("1.png", "0"), ("2.png", "1"), ("3.png", "0")]
+    for name, _ in truth:
+        (tmp_path / name).write_bytes(encoded(picture(0, 0)))
+    assert pairs(tmp_path, "1,0\n2,1\n3,0\n") == truth
+    assert pairs(tmp_path, "id,label\n1,0\n3,0\n2,1\n") == truth
 
 
 def test_one_hot_columns_may_have_a_class_called_target(folder):
