@@ -20,7 +20,7 @@ _is_one = re.compile(r"(?i)1([.,]0+)?(e\+0+)?|true").fullmatch
 _is_bit = re.compile(r"(?i)[01]([.,]0+)?(e\+0+)?|true|false|").fullmatch
 _SUFFIX = "|".join(map(re.escape, SUFFIXES))
 _PATH_THEN_SPACE = re.compile(rf'(?im)^ *([^"\r\n]+?(?:{_SUFFIX})) +([^"\r\n]*)(?=\r?$)')
-_NAMELESS = ["0", "1"]  # pandas' headings for columns without names, which may be reordered.
+_NAMELESS = {0: "0", 1: "1"}, {0: "1", 1: "0"}  # pandas' header for columns without names.
 
 
 def read_list(path: Path, columns: Sequence[str] = ()) -> Iterator[tuple[File, str, str | None]]:
@@ -70,7 +70,7 @@ def _header(rows: list[Row], locator: Locator, given: list[str]) -> Row:
     wanted = [[name] for name in given] or [[*_PATHS, "id"], _LABELS]
     for row in rows[:1000]:
         is_named = all(row.headed(*names) for names in wanted)
-        is_pandas = _is_index(row.cell(0)) and sorted(map(row.cell, (1, 2))) == _NAMELESS
+        is_pandas = _is_index(row.cell(0)) and {0: row.cell(1), 1: row.cell(2)} in _NAMELESS
         if (is_named or is_pandas) and not any(map(has_image_suffix, row.cells.values())):
             return row
 
@@ -82,8 +82,7 @@ def _header(rows: list[Row], locator: Locator, given: list[str]) -> Row:
     for row in rows[: rows.index(first)]:
         has_numbers = any(cell[0].isdigit() for cell in row.cells.values())
         is_words = below.isdisjoint(row.cells.items()) and not has_numbers
-        is_nameless = sorted(row.cells.values()) == _NAMELESS
-        is_heading = is_words or row.headed(*_PATHS, *_LABELS) or is_nameless
+        is_heading = is_words or row.headed(*_PATHS, *_LABELS) or row.cells in _NAMELESS
         is_wide_enough = all(row.cell(column) for column in first.cells if column > 0)
         if is_heading and is_wide_enough and not header.headed(*_PATHS):
             header = row
@@ -144,8 +143,7 @@ def _entry_rows(rows: list[Row], header: Row, path: int, label: int, locator: Lo
     first, uses = listed[0], Counter(row.cell(label) for row in listed)
     stands_alone = [name for name in uses if uses[name] == 1] == [first.cell(label)]
     is_title = stands_alone and not header.line and path > 0 and first.cell(path).isdecimal()
-    top = list(first.cells.values())
-    is_nameless = top == _NAMELESS or (top == _NAMELESS[::-1] and not header.line)
+    is_nameless = first.cells in _NAMELESS and (first.cell(0) == "0" or not header.line)
     counts_on = [row.cell(path) for row in listed[:3]] in (["0", "1", "2"], ["1", "2", "3"])
     if is_title or (is_nameless and not counts_on):
         raise first.fault("could be a heading or an entry. Remove it, or add a header row")
